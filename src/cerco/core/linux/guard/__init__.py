@@ -8,9 +8,10 @@ it can, and the guard, in the host's process, finds the rest and puts it back wi
 Two kinds of path are guarded.
 
 - A *fixed* path must stay as it is: one with a `read` or `deny` rule, or Cerco's own code.
-  `baseline` records how they must look, `sweep` finds the differences, and `repair` undoes them.
+  `baseline` records how they must look, a *sweep* finds the differences, and `repair` undoes them.
 - A *judged* file may change if the judge passes its content: git's config and hooks, and start-up
-  files. `discovery` finds the repositories, `sites` lists their files, and `judged` decides.
+  files. `discovery` finds the repositories, `sites` lists the files that the host would act on
+  from each such *site*, and `judged` decides.
 
 The life of a judged file
 -------------------------
@@ -25,6 +26,9 @@ the index gets a *mark*, so that no git, inside or on the host, commits the stan
 Under bubblewrap, most judged files that exist are mounted read-only, and the host never sees a bad
 version. Git replaces a file by renaming or removing it, which a mount forbids. The supervisor sends
 those calls to `replacing`, which judges its own copy of the content and then acts from the host.
+It also refuses an index that would record a stand-in (`staged_stand_ins`) or half of a checkout
+(`partial_checkout`). The config, hooks and pointer of the workspace's own repository are
+*anchored*: they come back if a command removes them.
 
 Who made a change
 -----------------

@@ -38,7 +38,7 @@ class Authorship:
         self._unread: Events = []
 
     def events(self) -> Events:
-        """Takes the place of the watch's own."""
+        """The watch's events. Once this object exists, they must be read only through it."""
         self._read()
         events, self._unread = self._unread, []
         return events
@@ -49,7 +49,7 @@ class Authorship:
         return any(each in self._made for each in (path, *ancestors(path)))
 
     def forget(self) -> None:
-        """The guard itself may have put a file of the sandbox's in place."""
+        """Forget what was proved, as the guard may have put a file of the sandbox's in place."""
         self._made, self._still_since = {}, -1
 
     def _read(self) -> None:
@@ -65,12 +65,14 @@ class Authorship:
             made = (path for path, mask in events if mask & (IN_CREATE | IN_MOVED_TO))
             self._made = dict(recent) | dict.fromkeys(made, now)
         else:
-            self._made, self._still_since = {}, turn if is_still and is_whole else -1
+            self._made = {}
+            self._still_since = turn if is_still and is_whole else -1
 
     def _has_become_still(self, turn: int) -> bool:
         while self._calls.callers:
             self._callers.add(self._calls.callers.popleft())
-        is_calm, self._last_turn = turn == self._last_turn, turn
+        is_calm = turn == self._last_turn
+        self._last_turn = turn
         if is_calm or len(self._callers) > _MOST_CALLERS:  # a build must not pay for the looks
             self._callers = set(filter(self._may_be_in_call, self._callers - {self._init}))
         return is_calm and not self._callers and turn % 2 == 0 and self._calls.is_whole

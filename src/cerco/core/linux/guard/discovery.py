@@ -13,6 +13,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterable
+from itertools import islice
 
 from cerco.core.host.files import Descriptor, open_folder
 from cerco.core.host.paths import name_of, parent_of
@@ -45,6 +46,7 @@ MISSING = (0, 0)
 
 _TICK_NS = 12_000_000  # file times lag the clock by up to 10 ms
 _COARSE_TICK_NS = 2_000_000_000
+# The names whose coming or going may turn a folder into a repository, or back.
 _SIGNS = frozenset((".git", "head", "objects", "refs", "commondir"))
 _SIGNS_AMONG_MODULES = ("config", "hooks")
 # A path has at most 4,096 bytes, and git gets further by relative ones. This leaves room for the
@@ -63,7 +65,7 @@ def stamp_of(path: str) -> Stamp:
 
 
 def have_changed(stamps: Iterable[tuple[str, Stamp]]) -> list[str]:
-    """This runs for every folder at each start and end, so it makes no call that it can avoid."""
+    """The paths that have a new stamp. This runs for every folder, so it must stay cheap."""
     changed, lstat = [], os.lstat
     for path, stamp in stamps:
         try:
@@ -84,7 +86,7 @@ def is_too_deep(folder: str) -> bool:
 
 
 def fingerprint_of_deep_folder(top: str) -> bytes | None:
-    """It changes with anything in the folder. None if it holds no repository and no link."""
+    """A value that changes with anything in the folder. None if it has no repository or link."""
     stamps, matters = [], False
     try:
         for _, folders, files, fd in os.fwalk(top, onerror=_raise):
@@ -110,7 +112,7 @@ class RepositoryFinder:
         self.git_data: set[str] = set()  # the folders among whose files any link matters
         self.references: dict[str, Stamp] = {}  # they change without their folder
         self.closed: set[str] = set()  # those that could not be listed
-        self.touched: set[str] = set()  # for the caller to empty
+        self.touched: set[str] = set()  # the folders that have changed; the caller empties it
         self._unwatched: dict[str, None] = {}
         self._watch: Watch | None = None
 
@@ -127,10 +129,10 @@ class RepositoryFinder:
             self._list(folder)
 
     def watch_some(self, watch: Watch, most: int) -> bool:
-        """A few at a time, so that a command need not wait. Returns whether there are more."""
+        """Watch a few more folders, so that no command waits long. Returns whether more remain."""
         self._watch = watch
         added = []
-        for folder, _ in zip(self._unwatched, range(most), strict=False):
+        for folder in islice(self._unwatched, most):
             if watch.is_full:
                 break
             # One that is gone or closed is dealt with below, or by its parent's watch.
@@ -188,14 +190,14 @@ class RepositoryFinder:
                         modes.callback(self._close_again, folder, place, mode)
 
     def _close_again(self, folder: str, place: str, mode: int) -> None:
-        """One that holds a repository stays open, or that could not be judged."""
+        """Restore a folder's mode, unless it holds a repository, which could not be judged then."""
         if not any(f"{site}/".startswith(f"{folder}/") for site in self.sites):
             with contextlib.suppress(OSError):
                 os.chmod(place, mode)
             self.closed.add(folder)
 
     def _follow(self, folder: str, path: str, mask: int) -> None:
-        """Listing the parent again would take quadratic time as a package manager fills it."""
+        """List only the subfolder. Its parent would take quadratic time, as npm fills it."""
         name = name_of(path)
         if mask & (IN_CREATE | IN_MOVED_TO) or path in self.closed or not os.path.isdir(path):
             self._forget(path)
@@ -225,7 +227,8 @@ class RepositoryFinder:
                 self._forget(folder)
                 continue
             was_gits = folder in self.git_data
-            old, (new, links) = self.subfolders.get(folder, {}), self._read(folder)
+            old = self.subfolders.get(folder, {})
+            new, links = self._read(folder)
             self.subfolders[folder] = new
             for name, inode in old.items():
                 # The links in there have become git's, and need another look.

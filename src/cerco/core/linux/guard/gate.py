@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from cerco.core.denials import Denial
 from cerco.core.git import gitconfig
@@ -23,6 +24,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.text import printable, shell_word
 from cerco.core.linux.guard import partial_checkout
+from cerco.core.linux.guard.baseline import inode_and_ctime
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -36,6 +38,14 @@ _REASON = "a checkout could not change it, and a commit would revert that change
 _CLOSED_SECONDS = 0.001
 
 
+class LeftBehind(NamedTuple):
+    """A file that a checkout could not change."""
+
+    top: str  # its work tree
+    blob: bytes | None  # what it still holds
+    stamp: tuple[int, ...] | None
+
+
 class Gate:
     def __init__(
         self, on_host: str, inside: str, tops: Collection[str], can_write: Callable[[str], bool]
@@ -47,8 +57,7 @@ class Gate:
         self._seen = {
             top: partial_checkout.snapshot_of(each) for top, each in self._git_folders.items()
         }
-        # For each file that was left behind: its work tree, the blob that it has, and its stamp.
-        self._behind: dict[str, tuple[str, bytes | None, tuple[int, int] | None]] = {}
+        self._behind: dict[str, LeftBehind] = {}
         self._refused: str | None = None
         self._is_closing = False
         self._running = threading.Lock()
@@ -66,7 +75,10 @@ class Gate:
             os.close(reader)
 
     def check(self, undone: set[str]) -> list[Denial]:
-        """Takes what it has dealt with out of `undone`. Returns what there is to tell."""
+        """Refuse commits while a checkout has left a file behind, and return any new denial.
+
+        The paths that this has dealt with are taken out of `undone`.
+        """
         for top, folder in self._git_folders.items():
             before, now = self._seen[top], partial_checkout.snapshot_of(folder)
             self._seen[top] = now
@@ -75,9 +87,10 @@ class Gate:
                     top, folder, before, now.index_file, self._can_write, undone
                 ):
                     blob = partial_checkout.committed(folder, before.head, _name_in(top, path))
-                    self._behind.setdefault(path, (top, blob, _stamp(path)))
+                    self._behind.setdefault(path, LeftBehind(top, blob, _stamp(path)))
                     undone.discard(path)
-        earlier, self._refused = self._refused, next(filter(self._is_behind, self._behind), None)
+        earlier = self._refused
+        self._refused = next(filter(self._is_behind, self._behind), None)
         if self._refused == earlier:
             return []
         if self._refused is None:
@@ -118,9 +131,8 @@ def _name_in(top: str, path: str) -> bytes:
     return os.fsencode(path[len(top) + 1 :])
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def _stamp(path: str) -> tuple[int, ...] | None:
     try:
-        status = os.lstat(path)
+        return inode_and_ctime(os.lstat(path))
     except OSError:
         return None
-    return status.st_ino, status.st_ctime_ns

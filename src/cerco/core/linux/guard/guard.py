@@ -24,7 +24,10 @@ from cerco.core.judge.git_history import note_tips
 from cerco.core.linux import mounter
 from cerco.core.linux.guard.baseline import (
     Baseline,
+    BaselineDifference,
     Expectation,
+    Sweep,
+    accept,
     read_beneath,
     take_baseline,
 )
@@ -41,7 +44,6 @@ from cerco.core.linux.guard.repair import sweep_and_repair
 from cerco.core.linux.guard.replacing import Replacer
 from cerco.core.linux.guard.shown import ShownVersions
 from cerco.core.linux.guard.sites import judged_scope_of
-from cerco.core.linux.guard.sweep import BaselineDifference, Sweep, accept
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
@@ -62,7 +64,7 @@ if TYPE_CHECKING:
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
 _WATCH_AFTER = 0.01
-_AUTHORSHIP_AFTER = 0.1  # and short ones the import
+_AUTHORSHIP_AFTER = 0.1  # short runs are spared the import of `authorship`
 # Git writes a file in several steps, and must not find it changed between them.
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
@@ -73,6 +75,7 @@ _GATHER_SECONDS = 0.002  # lets a flood of events be read in batches
 _TELL_AFTER = 0.25  # a command that ends sooner reports it itself
 _WATCHES_AT_ONCE = 500
 _MOST_REPAIRS = 1000
+_MOST_SWEEPS = 8  # in a row, while each finds new paths to watch
 
 
 class Guard:
@@ -84,59 +87,65 @@ class Guard:
         tmpdir: str,
         is_open: Callable[[str], bool],
     ) -> None:
-        self._journal = journal = GuardJournal(
-            perimeter.state_folder, run, perimeter.workspace, tmpdir
-        )
-        self._state, self._repository = perimeter.state_folder, perimeter.workspace
-        self._workspace, self._run = perimeter.workspace, run
+        """There is a `tmpdir` only under Landlock. `is_open` tells what commands could write."""
+        self._state, self._workspace, self._run = perimeter.state_folder, perimeter.workspace, run
+        self._repository = perimeter.workspace
         self._kept_folder = perimeter.kept_folder
+        self._journal = GuardJournal(self._state, run, self._workspace, tmpdir)
         # Nothing that the agent could have rewritten may be run on the host.
-        self._trusts_own_code = not any(
-            map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
-        )
+        own_code = (runtime.PACKAGE_FOLDER, runtime.interpreter())
+        self._trusts_own_code = not any(map(is_open, own_code))
         self._judged: JudgedFiles | None = None
-        self._recovery: RecoveryProcess | None = None
         try:
             self._baseline = self._take_baseline(perimeter, disk, is_open)
-            if judged_scope := judged_scope_of(perimeter, disk, has_mounts=not tmpdir):
-                self._judged = JudgedFiles(
-                    judged_scope, self._baseline, self._state, journal.quarantine
-                )
+            if scope := judged_scope_of(perimeter, disk, has_mounts=not tmpdir):
+                quarantine = self._journal.quarantine
+                self._judged = JudgedFiles(scope, self._baseline, self._state, quarantine)
                 self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
             # While it is open, no new folder can get its inode's number.
             self._workspace_fd = os.open(self._workspace, os.O_PATH)
         except BaseException:
-            journal.discard()
+            self._journal.discard()
             raise
         self.alive_fd = self._journal.alive
         self._lock = _thread.allocate_lock()
+
+        # Whether the sandbox is idle or busy.
+        self._commands_running = self._commands_begun = 0
+        self._has_leftovers = False  # processes that have outlived their command
+        self._is_stopped = False
+
+        # The guard's own thread, and what it has yet to do.
         self._thread_running = _thread.allocate_lock()
         self._stop_fd: int | None = None
-        self._controls: SandboxControls | None = None
-        self._mounted: MountedPaths | None = None
         self._watch: Watch | None = None
-        self._is_stopped = False
-        self._due: float | None = None  # when the pending changes are to be swept
+        self._watched: dict[str, set[str] | None] = {}  # as in `Sweep.watched`
+        self._watches_all_fixed = False
+        self._sweep_due: float | None = None
         self._needs_final_sweep = False
+        self._next_poll = self._next_leftovers_check = 0.0
+
+        # What there is to report.
         self._denials = DenialCounts()
-        self._repairs = 0
-        self._running = self._begun = 0
-        self._has_leftovers = False
-        self._watched: dict[str, set[str] | None] = {}
-        self._is_watching = False  # every fixed path
-        self._next_poll = self._next_question = 0.0
-        self._shown: ShownVersions | None = None
-        self._view: MountView | None = None
+        self._repairs = 0  # since the last final check
         self._on_held: Callable[[Denial], None] | None = None
-        self._untold: dict[str, tuple[Denial, float]] = {}
-        self._calls: tuple[CallTracker, int | None, float] | None = None
+        self._untold: dict[str, tuple[Denial, float]] = {}  # each with the time to tell it
+
+        # The parts that come later, and only in some sandboxes.
+        self._controls: SandboxControls | None = None
+        self._recovery: RecoveryProcess | None = None
+        self._view: MountView | None = None
+        self._mounted: MountedPaths | None = None
+        self._shown: ShownVersions | None = None
+        self._calls: tuple[CallTracker, int | None] | None = None
+        self._authorship_due = 0.0
         self._authorship: Authorship | None = None
         self._gate: Gate | None = None
         self.replaced: ReplacedSources | None = None
         self.replacer: Replacer | None = None
         if self._judged:
             self.replacer = Replacer(
-                self._judged, perimeter.rules, self._note, self._acting, self._save
+                self._judged, perimeter.rules, self._report, self._acting, self._write_journal
             )
 
     def _take_baseline(
@@ -184,11 +193,15 @@ class Guard:
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
 
     def follow_calls(self, calls: CallTracker, init: int | None) -> None:
-        """Only where an observer listens."""
-        self._calls = (calls, init, time.monotonic() + _AUTHORSHIP_AFTER)
+        """Use the observer's record of calls to tell which new files the host made."""
+        self._calls = (calls, init)
+        self._authorship_due = time.monotonic() + _AUTHORSHIP_AFTER
 
     def open_gate(self, on_host: str, inside: str) -> str:
-        """Only where nothing listens, and given the run's folder. Returns a config for git."""
+        """Make git wait for the guard, in a sandbox that has no listener.
+
+        The arguments are the two paths of the run's folder. Returns a config for git to include.
+        """
         from cerco.core.linux.guard.gate import CONFIG, Gate
 
         assert self._judged is not None and self.replacer is not None
@@ -197,19 +210,6 @@ class Guard:
             self._gate = Gate(on_host, inside, tops, self.replacer.can_write)
         self._gate.start(self._catch_up)
         return f"{inside}/{CONFIG}"
-
-    def _catch_up(self) -> None:
-        try:
-            with self._acting(True):
-                self._update_marks()
-                self._check_gate()
-        except Exception as error:
-            if not self._is_stopped:
-                self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
-
-    def _check_gate(self) -> None:
-        if self._gate and self.replacer:
-            self._note(self._gate.check(self.replacer.undone))
 
     @contextlib.contextmanager
     def changing_to(
@@ -234,12 +234,12 @@ class Guard:
 
     @property
     def folders(self) -> Collection[str]:
-        """All those in which a command could make a repository. Read them before `start`."""
+        """Every folder in which a command could make a repository. Read it before `start`."""
         return self._judged.sites.finder.stamps.keys() if self._judged else ()
 
     @property
     def git_folders(self) -> Collection[str]:
-        """Where those repositories keep their commits. Read them before `start`."""
+        """The folders in which the repositories keep their commits. Read it before `start`."""
         sites = self._judged.sites.by_folder.values() if self._judged else ()
         return {item.data for site in sites for item in site.items.values() if item.data}
 
@@ -247,38 +247,41 @@ class Guard:
         self._journal.note_cgroups(cgroups)
 
     def command_begins(self) -> int | None:
-        """A ticket for `command_ends`; None if other commands are running."""
+        """Catch up and become busy. Returns a ticket for `command_ends`, or None if others run."""
         with self._lock:
             if not self._is_stopped:
                 self._follow_host(is_urgent=True)
                 self._take_events()
-                if self._due is not None or (self._begun and not self._is_watching):
+                if self._sweep_due is not None or (
+                    self._commands_begun and not self._watches_all_fixed
+                ):
                     self._sweep(is_final=False)
-                if (self._begun or self._watch) and not self._is_quiet:
+                if (self._commands_begun or self._watch) and not self._is_quiet:
                     self._check_workspace()
                     self._set_alarms()
-                    self._judge(is_final=False, polls=True)
+                    self._judge(is_final=False, must_poll=True)
                 if self._shown and not self.is_busy:
                     self._shown.show_what_is_back()
                 self._journal.set_busy(True)
-            self._running += 1
-            self._begun += 1
-            return self._begun if self._running == 1 else None
+            self._commands_running += 1
+            self._commands_begun += 1
+            return self._commands_begun if self._commands_running == 1 else None
 
     def command_ends(self, ticket: int | None, *, others_remain: bool) -> Sequence[Denial]:
+        """Make the final check, and return the denials since the last one."""
         with self._lock:
             if not self._is_stopped:
                 self._take_events()
-                if self._needs_final_sweep or not self._is_watching:
+                if self._needs_final_sweep or not self._watches_all_fixed:
                     self._sweep(is_final=True)
                 # Neither the held versions that are shown nor the copies of hooks have a watch.
                 has_unwatched = self.replacer and (self.replacer.shown or self.replacer.has_copies)
                 if others_remain or has_unwatched or not self._is_quiet:
                     self._judge(is_final=True)
                 self._check_gate()
-            self._running -= 1
+            self._commands_running -= 1
             # "None remain" is old news unless this command had the sandbox to itself.
-            if others_remain or ticket == self._begun:
+            if others_remain or ticket == self._commands_begun:
                 self._has_leftovers = others_remain
             if not self._is_stopped and not self.is_busy:
                 self._journal.set_busy(False)
@@ -303,14 +306,15 @@ class Guard:
             self._gate.close()
         with self._lock:
             self._is_stopped = True
-            if self._judged:
-                self._judged.show = None if self._judged.show is None else lambda *_: None
+            if self._judged and self._judged.show:
+                # Nothing can be mounted now, but a later sandbox is to show what is still held.
+                self._judged.show = lambda _: None
             if self._mounted:
                 self._mounted.close()
                 self._mounted = None
 
     def finish(self) -> Sequence[Denial]:
-        """Call once every process has ended."""
+        """Make the last check and clear up. Call once every process has ended."""
         with self._lock:
             if self.is_busy:
                 self._sweep(is_final=True)
@@ -331,7 +335,7 @@ class Guard:
 
     @property
     def is_busy(self) -> bool:
-        return self._running > 0 or self._has_leftovers
+        return self._commands_running > 0 or self._has_leftovers
 
     @property
     def _is_quiet(self) -> bool:
@@ -342,17 +346,19 @@ class Guard:
 
     @property
     def _has_nothing_to_do(self) -> bool:
-        """A server keeps hundreds of idle sandboxes, whose rounds would slow its calls.
+        """Whether a round can be skipped. The rounds of a server's idle sandboxes would slow it.
 
-        It is read without the lock, since a wrong answer only waits for the next round.
+        This is read without the lock, since a wrong answer only waits for the next round.
         """
-        return not (self.is_busy or self._due or self._untold) and self._is_quiet
+        return not (self.is_busy or self._sweep_due or self._untold) and self._is_quiet
 
     def _set_alarms(self) -> None:
-        """Only for a second command, and only while no process can have a file open already."""
-        if self._judged and self._watch and self._begun and not self.is_busy:
+        """Alarms pay only from the second command on, and hold only if no file is open already."""
+        if self._judged and self._watch and self._commands_begun and not self.is_busy:
             self._judged.sites.set_alarms(self._watch)
             self._watch.has_stirred = False
+
+    # The guard's own thread.
 
     def _keep_watch(self, stop: int) -> None:
         poll = select.poll()
@@ -361,7 +367,7 @@ class Guard:
             if poll.poll(_WATCH_AFTER * 1000):
                 return
             with self._lock:  # which the last look at a large workspace may have held all this time
-                is_over = self._begun and not self.is_busy
+                is_over = self._commands_begun and not self.is_busy
             if is_over and poll.poll(_WATCH_AFTER * 1000):
                 return
             with self._lock:
@@ -371,40 +377,46 @@ class Guard:
                 poll.register(watch.fd, select.POLLIN)
             wait = 0.0
             while stop not in (ready := dict(poll.poll(wait * 1000))):
-                if self._view:
-                    close_if_left_open(self._kept_folder)
-                if not ready and self._has_nothing_to_do:
-                    wait = _IDLE_SECONDS
-                    continue
-                with self._lock:
-                    self._check_workspace()  # no event tells that a folder above it has moved
-                    self._follow_host(is_urgent=False)
-                    self._begin_authorship(watch)
-                    self._take_events()
-                    has_more = self._watch_folders(watch)
-                    self._judge(is_final=False)
-                    is_due = self._due is not None and time.monotonic() >= self._due
-                    if is_due:
-                        self._sweep(is_final=False)
-                    if self.is_busy:
-                        self._journal.beat()
-                    if self._has_leftovers and not self._running:
-                        self._notice_end_of_leftovers()
-                    wait = 0 if has_more else self._seconds_to_wait()
-                    news = self._due_to_tell()
-                for denial in news:
-                    if self._on_held:
-                        self._on_held(denial)
-                time.sleep(_GATHER_SECONDS if ready else 0.0001 if has_more else 0)
+                wait = self._run_round(watch, has_events=bool(ready))
         except Exception as error:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
             self._thread_running.release()
 
+    def _run_round(self, watch: Watch, *, has_events: bool) -> float:
+        """Returns how long the next round may wait for an event."""
+        if self._view:
+            close_if_left_open(self._kept_folder)
+        if not has_events and self._has_nothing_to_do:
+            return _IDLE_SECONDS
+        with self._lock:
+            self._check_workspace()  # no event tells that a folder above it has moved
+            self._follow_host(is_urgent=False)
+            self._begin_authorship(watch)
+            self._take_events()
+            has_more = self._watch_folders(watch)
+            self._judge(is_final=False)
+            if self._sweep_due is not None and time.monotonic() >= self._sweep_due:
+                self._sweep(is_final=False)
+            if self.is_busy:
+                self._journal.beat()
+            if self._has_leftovers and not self._commands_running:
+                self._notice_end_of_leftovers()
+            wait = 0 if has_more else self._seconds_to_wait()
+            news = self._due_to_tell()
+        if self._on_held:
+            for denial in news:
+                self._on_held(denial)
+        if has_events:
+            time.sleep(_GATHER_SECONDS)
+        else:
+            time.sleep(0.0001 if has_more else 0)  # so that another thread can get the lock
+        return wait
+
     def _follow_host(self, *, is_urgent: bool) -> None:
-        """Of what the person has done since, no event tells. `is_urgent` as a command begins."""
+        """Follow the host's changes that make no event. `is_urgent` skips the usual waits."""
         if self.replaced and self._view:
-            if self._begun:
+            if self._commands_begun:
                 self._view.refresh_stores(is_urgent=is_urgent)
             try:
                 if covered := self.replaced.mount_again(self._view, self._paused):
@@ -416,10 +428,11 @@ class Guard:
             self._shown.uncover_what_is_dropped(is_urgent=is_urgent)
 
     def _begin_authorship(self, watch: Watch) -> None:
-        if self._judged and self._calls and time.monotonic() >= self._calls[2]:
+        if self._judged and self._calls and time.monotonic() >= self._authorship_due:
             from cerco.core.linux.guard.authorship import Authorship
 
-            (calls, init, _), self._calls = self._calls, None
+            calls, init = self._calls
+            self._calls = None
             self._authorship = Authorship(calls, watch, init)
             self._judged.is_made_outside = self._is_made_outside
 
@@ -431,9 +444,9 @@ class Guard:
 
     def _notice_end_of_leftovers(self) -> None:
         assert self._controls is not None
-        if time.monotonic() < self._next_question:
+        if time.monotonic() < self._next_leftovers_check:
             return
-        self._next_question = time.monotonic() + _IDLE_SECONDS
+        self._next_leftovers_check = time.monotonic() + _IDLE_SECONDS
         with contextlib.suppress(SandboxError):
             if self._controls.is_empty():
                 self._sweep(is_final=True)
@@ -444,25 +457,30 @@ class Guard:
     def _seconds_to_wait(self) -> float:
         # Another thread may take the events, or begin a command, so a wait is never long.
         follows_host = self.is_busy and self.replaced and self.replaced.is_urgent
-        is_urgent = follows_host or (self._judged and self._is_lively)
-        wait = _TICK_SECONDS if is_urgent else _IDLE_SECONDS
-        return (
-            wait if self._due is None else min(wait, max(0, self._due - time.monotonic()) + 0.001)
-        )
+        may_be_written = (self.is_busy or not self._commands_begun) and not self._is_quiet
+        wait = _TICK_SECONDS if follows_host or (self._judged and may_be_written) else _IDLE_SECONDS
+        if self._sweep_due is None:
+            return wait
+        return min(wait, max(0, self._sweep_due - time.monotonic()) + 0.001)
 
-    @property
-    def _is_lively(self) -> bool:
-        return (self.is_busy or not self._begun) and not self._is_quiet
+    def _read_events(self) -> Events:
+        source = self._authorship or self._watch
+        events = source.events() if source else []
+        if self._judged and events:
+            self._judged.sites.notice(events)
+        return events
 
     def _take_events(self) -> None:
-        if not (events := self._read_events()):
-            return
-        if fixed := [event for event in events if self._concerns_baseline(event[0])]:
-            self._due = self._due or time.monotonic() + _SETTLE_SECONDS
+        fixed = [
+            (path, mask) for path, mask in self._read_events() if self._concerns_baseline(path)
+        ]
+        if fixed:
+            self._sweep_due = self._sweep_due or time.monotonic() + _SETTLE_SECONDS
             self._needs_final_sweep = True
             self._mount_again(fixed)
             if any(self._is_denied_and_new(path) for path, _ in fixed):
-                self._due = time.monotonic()  # it may be a secret of the host's, and is readable
+                # It may be a secret of the host's, which commands can read until it is hidden.
+                self._sweep_due = time.monotonic()
 
     def _concerns_baseline(self, path: str) -> bool:
         if not path or path in self._watched:
@@ -470,41 +488,49 @@ class Guard:
         names = self._watched.get(parent_of(path), ())
         return names is None or name_of(path) in names
 
+    def _is_denied_and_new(self, path: str) -> bool:
+        expected = self._baseline.expected.get(path)
+        return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
+
     def _watch_folders(self, watch: Watch) -> bool:
-        """Returns whether there are more to watch."""
+        """Watch some more of the workspace, and poll the rest. Returns whether more remain."""
         if not self._judged:
             return False
         sites = self._judged.sites
         has_more = not sites.finder.is_watched and sites.finder.watch_some(watch, _WATCHES_AT_ONCE)
-        if (began := time.monotonic()) >= self._next_poll and not has_more:
+        began = time.monotonic()
+        if began >= self._next_poll and not has_more:
             sites.finder.poll()
             sites.poll_some()
             # Where the kernel has run out of watches, this may take a tenth of the time.
             self._next_poll = began + max(_TICK_SECONDS / 2, 10 * (time.monotonic() - began))
         return has_more
 
-    def _judge(self, *, is_final: bool, polls: bool = False) -> None:
-        if (judged := self._judged) is None:
+    # The judged files.
+
+    def _judge(self, *, is_final: bool, must_poll: bool = False) -> None:
+        """Judge the changes to the judged files if the sandbox is busy, or else adopt them."""
+        judged, replacer = self._judged, self.replacer
+        if judged is None or replacer is None:
             return
         try:
-            if self.replacer and self.replacer.has_copies:
-                self.replacer.judge_copies(is_final=is_final)
-            if is_final or polls:
-                if self.replacer and self.replacer.shown and self.is_busy:
-                    self.replacer.take_resolutions()
+            replacer.judge_copies(is_final=is_final)
+            if is_final or must_poll:
+                if replacer.shown and self.is_busy:
+                    replacer.take_resolutions()
                 judged.sites.poll()
             if self.is_busy:
-                self._count(judged.judge(self._paused, is_final=is_final), is_final)
+                self._report_repairs(judged.judge(self._paused, is_final=is_final), is_final)
                 if is_final:
                     judged.note_tips(is_agents=True, everywhere=not judged.sites.finder.is_watched)
             elif judged.adopt(lambda: any(busy_neighbours(self._journal))):
                 self._mount_judged(judged)
             if not self.is_busy and judged.has_unnoted_tips:
                 judged.note_tips(is_agents=self._is_repository_shared())
-            if judged.has_news or is_final or (polls and not self.is_busy):
-                self._update_marks()
+            if judged.has_news or is_final or (must_poll and not self.is_busy):
+                replacer.update_marks()
             if judged.has_news:
-                self._save()
+                self._write_journal()
         except (CercoError, OSError) as error:
             self._end(f"the sandbox was stopped, because git's files cannot be checked: {error}")
 
@@ -515,45 +541,150 @@ class Guard:
     def _is_repository_shared(self) -> bool:
         return any(busy_neighbours(self._journal, self._repository))
 
-    def _save(self) -> None:
-        self._journal.write(self._baseline)
-
     @contextlib.contextmanager
-    def _acting(self, polls: bool) -> Iterator[None]:
-        """For the supervisor, which must judge by the present state."""
+    def _acting(self, *, must_poll: bool = False) -> Iterator[None]:
+        """Take the lock and catch up, for the supervisor, which must judge by the present state.
+
+        With `must_poll`, every stamp is checked too, whatever inotify has said.
+        """
         with self._lock:
             if self._is_stopped:
                 raise PermissionError
             self._take_events()
             # Without mounts, git may have written a fixed path, which its index must not record.
-            if polls and not self._view and (self._needs_final_sweep or not self._is_watching):
+            if (
+                must_poll
+                and not self._view
+                and (self._needs_final_sweep or not self._watches_all_fixed)
+            ):
                 self._sweep(is_final=True)
-            self._judge(is_final=False, polls=polls or self._watch is None)
+            self._judge(is_final=False, must_poll=must_poll or self._watch is None)
             try:
                 yield
             finally:
                 if self._authorship:
                     self._authorship.forget()
             if self._judged and self._judged.has_news:
-                self._save()
+                self._write_journal()
+
+    def _catch_up(self) -> None:
+        try:
+            with self._acting(must_poll=True):
+                self._update_marks()
+                self._check_gate()
+        except Exception as error:
+            if not self._is_stopped:
+                self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
+
+    def _check_gate(self) -> None:
+        if self._gate and self.replacer:
+            self._report(self._gate.check(self.replacer.undone))
 
     def _mount_judged(self, judged: JudgedFiles) -> None:
-        """Only while idle, since a command could keep a descriptor that no mount covers."""
+        """Mount the judged files that lack a mount. A busy sandbox could keep a descriptor."""
         if self.replacer and self._view and not self._is_stopped:
             paths = [path for path in judged.unmounted() if path not in self.replacer.shown]
             for path in paths[:MOST_IN_A_FOLDER]:
                 self._baseline.expected[path] = Expectation("mounted", "protected")
                 self._baseline.judged.append(path)
             if paths:
-                self._save()
+                self._write_journal()
                 self._sweep(is_final=False)
 
-    def _is_denied_and_new(self, path: str) -> bool:
-        expected = self._baseline.expected.get(path)
-        return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
+    # The fixed paths.
+
+    def _sweep(self, *, is_final: bool) -> None:
+        """Undo the changes to the fixed paths if the sandbox is busy, or else adopt them."""
+        if not self._is_stopped:
+            self._check_workspace()
+        self._sweep_due = None
+        self._needs_final_sweep = not is_final
+        self._mount_again([])
+        for _ in range(_MOST_SWEEPS):
+            before = dict(self._baseline.expected)
+            if self.is_busy:
+                sweep = self._undo_differences(is_final)
+            else:
+                sweep = self._adopt_differences()
+                self._needs_final_sweep = False
+            if self._baseline.expected != before:
+                self._mount_again([])
+            if self._is_stopped or not self._watch or not self._watch_fixed(self._watch, sweep):
+                break
+            self._mount_again([])  # it may have been replaced before it was watched
+        else:
+            self._sweep_due = time.monotonic() + _SETTLE_SECONDS
+        if self._watch and not self._watches_all_fixed:
+            self._sweep_due = time.monotonic() + _POLL_SECONDS
+
+    def _watch_fixed(self, watch: Watch, sweep: Sweep) -> bool:
+        """Returns whether any watch is new. Its path may have changed before it was watched."""
+        self._watched = sweep.watched
+        count = watch.count
+        added = [watch.add(path, is_urgent=True) for path in sweep.watched]
+        self._watches_all_fixed = watch.fd is not None and all(added)
+        return watch.count > count
+
+    def _undo_differences(self, is_final: bool) -> Sweep:
+        journal = self._journal
+        with contextlib.ExitStack() as pause:
+            denials, sweep = sweep_and_repair(
+                self._baseline,
+                journal.store,
+                journal.quarantine,
+                is_final=is_final,
+                is_hosts=self._accept_if_trusted,
+                hold_still=lambda: pause.enter_context(self._paused()),
+            )
+        self._report_repairs(denials, is_final)
+        if self.replacer:
+            self.replacer.undone.update(each.target for each in denials)
+        return sweep
+
+    def _accept_if_trusted(self, difference: BaselineDifference) -> bool:
+        """A policy that a person has just saved or trusted is theirs, whatever is running."""
+        if difference.expected.rule != "policy":
+            return False
+        content = read_beneath(difference.path, LARGEST_POLICY)
+        workspace = self._baseline.workspace
+        if content is None or not is_vouched_for(self._state, workspace, difference.path, content):
+            return False
+        accept(self._baseline, difference, self._journal.store)
+        self._write_journal()
+        return True
+
+    def _adopt_differences(self) -> Sweep:
+        sweep = Sweep(self._baseline, self._journal.store, is_final=True)
+        try:
+            differences = sweep.differences()
+            if differences and any(busy_neighbours(self._journal)):
+                self._sweep_due = (
+                    time.monotonic() + _SETTLE_SECONDS
+                )  # its own guard will judge them
+                return sweep
+            for difference in differences:
+                accept(self._baseline, difference, self._journal.store)
+            if differences:
+                self._write_journal()
+                sweep = Sweep(self._baseline, self._journal.store, is_final=True)
+                sweep.differences()
+        except (CercoError, OSError) as error:
+            self._end(f"the sandbox was stopped, because a protected path changed: {error}")
+        return sweep
+
+    def _mount_again(self, events: Events) -> None:
+        """Put back the mounts that fell off as the host replaced their files."""
+        if self._mounted:
+            again = self._mounted.check(events, self._read_events, is_busy=self.is_busy)
+            if again:
+                self._sweep_due = min(again, self._sweep_due or again)
+        if self.replacer:
+            self.replacer.follow_mounts()
+
+    # Pausing, stopping and reporting.
 
     def _check_workspace(self) -> None:
-        """Mounts and grants stay with the old folder, wherever it goes, and this guard does not."""
+        """Stop the sandbox if its workspace has moved. Mounts and grants would go along with it."""
         try:
             is_gone = not os.path.samestat(os.lstat(self._workspace), os.fstat(self._workspace_fd))
         except OSError as error:
@@ -564,67 +695,6 @@ class Guard:
                 "was replaced, moved or removed. A sandbox can follow a change of what is in that "
                 "folder, but not of the folder itself"
             )
-
-    def _sweep(self, *, is_final: bool) -> None:
-        if not self._is_stopped:
-            self._check_workspace()
-        self._due = None
-        self._needs_final_sweep = not is_final
-        self._mount_again([])
-        for _ in range(8):
-            before = dict(self._baseline.expected)
-            if self.is_busy:
-                sweep = self._undo(is_final)
-            else:
-                sweep = self._adopt()
-                self._needs_final_sweep = False
-            if self._baseline.expected != before:
-                self._mount_again([])
-            if self._is_stopped or not self._watch or not self._watch_fixed(self._watch, sweep):
-                break
-            self._mount_again([])  # it may have been replaced before it was watched
-        else:
-            self._due = time.monotonic() + _SETTLE_SECONDS
-        if self._watch and not self._is_watching:
-            self._due = time.monotonic() + _POLL_SECONDS
-
-    def _watch_fixed(self, watch: Watch, sweep: Sweep) -> bool:
-        """Returns whether there is something new, which may have changed before it was watched."""
-        self._watched, count = sweep.watched, watch.count
-        added = [watch.add(path, is_urgent=True) for path in sweep.watched]
-        self._is_watching = watch.fd is not None and all(added)
-        return watch.count > count
-
-    def _undo(self, is_final: bool) -> Sweep:
-        journal = self._journal
-        with contextlib.ExitStack() as held:
-            denials, sweep = sweep_and_repair(
-                self._baseline,
-                journal.store,
-                journal.quarantine,
-                is_final=is_final,
-                is_hosts=self._takes_as_trusted,
-                hold_still=lambda: held.enter_context(self._paused()),
-            )
-        self._count(denials, is_final)
-        if self.replacer:
-            self.replacer.undone.update(each.target for each in denials)
-        return sweep
-
-    def _note(self, denials: Sequence[Denial]) -> None:
-        self._denials.add(denials)
-        for denial in (each for each in denials if each.is_from_guard):
-            self._untold.setdefault(denial.target, (denial, time.monotonic() + _TELL_AFTER))
-
-    def _due_to_tell(self) -> list[Denial]:
-        due = [path for path, (_, when) in self._untold.items() if when <= time.monotonic()]
-        return [self._untold.pop(path)[0] for path in due]
-
-    def _count(self, denials: Sequence[Denial], is_final: bool) -> None:
-        self._note(denials)
-        self._repairs = 0 if is_final else self._repairs + len(denials)
-        if self._repairs > _MOST_REPAIRS:
-            self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -641,49 +711,23 @@ class Guard:
                 self._authorship.forget()
             ask(b"resume")
 
-    def _takes_as_trusted(self, difference: BaselineDifference) -> bool:
-        """A policy that a person has just saved or trusted is theirs, whatever is running."""
-        if difference.expected.rule != "policy":
-            return False
-        content = read_beneath(difference.path, LARGEST_POLICY)
-        workspace = self._baseline.workspace
-        if content is None or not is_vouched_for(self._state, workspace, difference.path, content):
-            return False
-        accept(self._baseline, difference, self._journal.store)
+    def _write_journal(self) -> None:
         self._journal.write(self._baseline)
-        return True
 
-    def _adopt(self) -> Sweep:
-        sweep = Sweep(self._baseline, self._journal.store, is_final=True)
-        try:
-            differences = sweep.differences()
-            if differences and any(busy_neighbours(self._journal)):
-                self._due = time.monotonic() + _SETTLE_SECONDS  # its own guard will judge them
-                return sweep
-            for difference in differences:
-                accept(self._baseline, difference, self._journal.store)
-            if differences:
-                self._journal.write(self._baseline)
-                sweep = Sweep(self._baseline, self._journal.store, is_final=True)
-                sweep.differences()
-        except (CercoError, OSError) as error:
-            self._end(f"the sandbox was stopped, because a protected path changed: {error}")
-        return sweep
+    def _report(self, denials: Sequence[Denial]) -> None:
+        self._denials.add(denials)
+        for denial in (each for each in denials if each.is_from_guard):
+            self._untold.setdefault(denial.target, (denial, time.monotonic() + _TELL_AFTER))
 
-    def _mount_again(self, events: Events) -> None:
-        if self._mounted and (
-            again := self._mounted.check(events, self._read_events, is_busy=self.is_busy)
-        ):
-            self._due = min(again, self._due or again)
-        if self.replacer:
-            self.replacer.follow_mounts()
+    def _report_repairs(self, denials: Sequence[Denial], is_final: bool) -> None:
+        self._report(denials)
+        self._repairs = 0 if is_final else self._repairs + len(denials)
+        if self._repairs > _MOST_REPAIRS:
+            self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
 
-    def _read_events(self) -> Events:
-        source = self._authorship or self._watch
-        events = source.events() if source else []
-        if self._judged and events:
-            self._judged.sites.notice(events)
-        return events
+    def _due_to_tell(self) -> list[Denial]:
+        due = [path for path, (_, when) in self._untold.items() if when <= time.monotonic()]
+        return [self._untold.pop(path)[0] for path in due]
 
     def _end(self, reason: str) -> None:
         if self._controls:

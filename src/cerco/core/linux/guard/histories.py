@@ -42,16 +42,17 @@ class Histories:
         self.unnoted: set[str] = set()  # followed, but not looked at yet
 
     def follow(self, folders: Collection[str], *, is_agents: bool) -> None:
-        """Each repository costs a look at its references, which few submodules have a use for."""
+        """Begin to follow these sites' repositories. Each costs a look at its references, so
+        beyond a limit only those are followed that have judged files in their work tree.
+        """
         is_needed: dict[str, bool] = {}
-        for folder in sorted(folders):
-            site = self._sites.by_folder.get(folder)
-            if site and site.stamps and not site.items and os.path.isdir(f"{folder}/objects"):
+        for folder, site in self._sites.among(sorted(folders)):
+            if site.stamps and not site.items and os.path.isdir(f"{folder}/objects"):
                 is_needed.setdefault(folder, False)
-            for item in site.items.values() if site else ():
+            for item in site.items.values():
                 if item.data and item.data not in self._with_history:
-                    is_so = is_needed.get(item.data) or folder in self._tops
-                    is_needed[item.data] = is_so or is_in_work_tree(item)
+                    needs_it = folder in self._tops or is_in_work_tree(item)
+                    is_needed[item.data] = is_needed.get(item.data) or needs_it
         for data in filter(self._is_writable, is_needed):
             if is_needed[data] or len(self._with_history) < MOST_WITH_RULES:
                 self._with_history.add(data)
@@ -71,8 +72,11 @@ class Histories:
         self.unnoted = set()
 
     def with_data(self, item: Item, version: Version) -> list[Item]:
-        """As git moves or repairs a work tree, its `.git` file leads nowhere for a moment. The
-        person's commits in any repository that is followed then speak for its files."""
+        """The item, once for each git folder whose commits may speak for it.
+
+        As git moves or repairs a work tree, its `.git` file leads nowhere for a moment. Any
+        repository that is followed and has the version then counts.
+        """
         if item.data or not is_in_work_tree(item) or not os.path.isfile(f"{item.top}/.git"):
             return [item]
         stores = (data for data in self._with_history if git_history.is_stored(data, version))

@@ -82,7 +82,7 @@ class Holder:
 
     @staticmethod
     def _set_aside(version: Version, folder: str, name: str) -> None:
-        """It is the stand-in again once the conflict is over."""
+        """Keep the stand-in that is needed again once a conflict is over."""
         make_own_folder(folder, "XDG_STATE_HOME")
         install(f"{folder}/{name}", version)
 
@@ -91,7 +91,7 @@ class Holder:
         with contextlib.suppress(OSError, CercoError):  # it is refused all the same
             if version.kind == "file":
                 kept = self.copy(item, version)
-                reason = self._record(item, version, reason, kept, left, False).reason
+                reason = self._record(item, version, reason, kept, left, is_shown=False).reason
         return self._denial(item, reason)
 
     def hold(
@@ -104,7 +104,10 @@ class Holder:
         is_shown: bool,
         is_in_use: bool,
     ) -> tuple[Held | None, Denial]:
-        """Git must never find a config missing, so one version takes the other's place at once."""
+        """Quarantine a version that is on the disk, and put `instead` in its place.
+
+        Git must never find a config missing, so the one replaces the other at once.
+        """
         try:
             if instead and version.kind == "file":
                 kept = self._second_name(item, version, shares_inode=is_shown and not is_in_use)
@@ -125,10 +128,12 @@ class Holder:
         with contextlib.suppress(OSError, CercoError):  # the host is safe, though the disk be full
             if is_in_use and version.kind == "file" and not instead:
                 kept = self.copy(item, version)
-            held = self._record(item, version, reason, kept, instead, is_shown and bool(kept))
+            is_shown = is_shown and bool(kept)
+            held = self._record(item, version, reason, kept, instead, is_shown=is_shown)
         return held, self._denial(item, held.reason)
 
     def give_back(self, held: Held, version: Version) -> None:
+        """Return a held version to its place, as it has turned out to be the person's."""
         try:
             with open_folder(parent_of(held.path)) as folder:
                 os.rename(held.kept, name_of(held.path), dst_dir_fd=folder)
@@ -137,6 +142,7 @@ class Holder:
         self.changes.drop(held.path)
 
     def put_back(self, item: Item, version: Version, *, is_stand_in: bool = False) -> Denial:
+        """Restore a known version that a command has removed, or a stand-in that it has edited."""
         try:
             if is_stand_in and (edited := DiskTree().version(item.path)) and edited.kind == "file":
                 self._second_name(item, edited, shares_inode=False)
@@ -157,7 +163,7 @@ class Holder:
         return f"first let in the version that is held: `cerco apply --held {self._word(path)}`"
 
     def refuse_edit(self, item: Item) -> Denial:
-        """Of a version that git brought, which stays held as it is."""
+        """The denial for an edit of a held version or its stand-in."""
         advice = self.advice_for_stand_in(item.path)
         return protection_denial(item.path, _rule_of(item), True, advice)
 
@@ -167,11 +173,12 @@ class Holder:
         return Denial("file", "read", path, "protected", True, 1, "git", advice, reason)
 
     def give_own_inode(self, path: str, version: Version) -> None:
-        """The next run's mount would not cover the file's other names."""
+        """Write the file anew, which parts it from its mount and from its other hard links."""
         with contextlib.suppress(OSError):
             install(path, version)
 
     def retire(self, item: Item, old: Version | None, successor: Version | None) -> None:
+        """Record a version that is being replaced, so that it passes when it comes back."""
         if old and old.kind != "other":
             with contextlib.suppress(OSError, CercoError):  # it would only be held on its return
                 git_history.note_version(self._state, item.path, old)
@@ -180,7 +187,10 @@ class Holder:
             displaced.note(self._state, item.path, _content(old), _content(successor))
 
     def _second_name(self, item: Item, version: Version, *, shares_inode: bool) -> str:
-        """Git's index knows a file by its inode. Empty if nothing could be kept."""
+        """Keep the version in the quarantine, and return its path there, or "" on failure.
+
+        Git's index knows a file by its inode, so one that is to be shown keeps that.
+        """
         with open_folder(parent_of(item.path)) as folder:
             unlock(folder)
             with contextlib.suppress(OSError, CercoError):
@@ -194,7 +204,7 @@ class Holder:
         return ""
 
     def copy(self, item: Item, version: Version) -> str:
-        """Returns its path in the quarantine."""
+        """Write the version to the quarantine, and return its path there."""
         name = name_in_quarantine(self._quarantine, item.path)
         replace_file(f"{self._quarantine}/{name}", version.content, mode=version.mode & 0o777)
         return f"{self._quarantine}/{name}"
@@ -206,9 +216,10 @@ class Holder:
         reason: str,
         kept: str,
         left: Version | None,
-        shown: bool,
+        *,
+        is_shown: bool,
     ) -> Held:
-        if item.role in ("config", "include") and left and not shown:
+        if item.role in ("config", "include") and left and not is_shown:
             # Each refused `git config` starts from the unchanged file, and would undo the last.
             earlier = next((each for each in self.changes.all() if each.path == item.path), None)
             if earlier and (both := with_earlier_settings(earlier, left, version)):
@@ -217,7 +228,7 @@ class Holder:
         text = left and os.fsdecode(left.content)
         is_new = item.path in self.new_paths and _is_cercos_own(left)
         held = Held(
-            item.path, item.role, reason, kept, fingerprint_of(version), text, shown, is_new
+            item.path, item.role, reason, kept, fingerprint_of(version), text, is_shown, is_new
         )
         self.changes.add_anew(held)
         return held

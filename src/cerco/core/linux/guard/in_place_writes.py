@@ -35,30 +35,35 @@ def may_lose_its_mount(path: str) -> bool:
 
 
 class HookCopies:
+    """The copies that commands write in place of mounted hooks."""
+
     def __init__(self, judged: JudgedFiles) -> None:
         self._judged = judged
-        self.open_copies: list[tuple[str, str, Version]] = []  # a hook, its copy, and how it began
+        self.open_copies: dict[str, tuple[str, Version]] = {}  # by hook: its copy, and how it began
 
     def open(self, item: Item, hook: Version, flags: int) -> int | None:
-        """None unless a tool manages this hook."""
+        """Returns a descriptor of a new copy, or None unless a tool manages this hook."""
         is_managed = item.role == "hook" and any(word in hook.content for word in _OF_HOOK_MANAGERS)
-        if not is_managed or any(path == item.path for path, *_ in self.open_copies):
+        if not is_managed or item.path in self.open_copies:
             return None
         copy = self._judged.holder.copy(item, hook._replace(mode=0o600))
-        self.open_copies.append((item.path, copy, hook))
+        self.open_copies[item.path] = (copy, hook)
         return os.open(copy, flags & _FLAGS_FOR_COPY)
 
     def judge(self, *, is_final: bool) -> tuple[list[tuple[str, Version]], list[Denial]]:
-        """Those that are closed. Returns the new versions that pass, and the denials."""
+        """Judge the copies that are closed. Returns the new versions that pass, and the denials."""
         passed, denials = [], []
-        for each in [e for e in self.open_copies if is_final or not has_writer(e[1])]:
-            self.open_copies.remove(each)
-            path, copy, before = each
+        for path, (copy, before) in list(self.open_copies.items()):
+            if not is_final and has_writer(copy):
+                continue
+            del self.open_copies[path]
             after = DiskTree(is_contested=False).version(copy)
             with contextlib.suppress(OSError):
                 os.unlink(copy)
-            if after and after.content != before.content and self._judged.item_at(path):
-                verdict, refusals = self._judged.offer(path, after._replace(mode=before.mode))
+            if after and after.content != before.content and self._judged.items_at(path):
+                after = after._replace(mode=before.mode)
+                verdict, refusals = self._judged.offer(path, after)
                 denials += refusals
-                passed += [] if verdict.reason else [(path, after._replace(mode=before.mode))]
+                if not verdict.reason:
+                    passed.append((path, after))
         return passed, denials

@@ -53,13 +53,10 @@ class JournalRecord(NamedTuple):
 
 class GuardJournal:
     def __init__(self, state_folder: str, run: str, workspace: str, tmpdir: str) -> None:
-        """With a `tmpdir`, which this makes, the run also keeps copies."""
+        """Only a run under Landlock has a `tmpdir`, which this makes, and a store of copies."""
         self.quarantine = f"{state_folder}/quarantine/{run}"
-        self.folder, self.workspace, self._tmpdir = (
-            f"{state_folder}/runs/{run}",
-            workspace,
-            tmpdir,
-        )
+        self.folder = f"{state_folder}/runs/{run}"
+        self.workspace, self._tmpdir = workspace, tmpdir
         make_own_folder(self.folder, "XDG_STATE_HOME")
         self._busy = self._create(busy_name(workspace))
         self._owner, self.alive = self._create("owner"), self._create("alive")
@@ -103,7 +100,7 @@ class GuardJournal:
         fcntl.flock(self._busy, fcntl.LOCK_EX if is_busy else fcntl.LOCK_UN)
 
     def beat(self) -> None:
-        """If the init dies too, as in a reboot, this is all that tells when."""
+        """Note that the sandbox is alive. If the init dies too, only this tells when it ended."""
         os.utime(self._owner)
 
     def discard(self) -> None:

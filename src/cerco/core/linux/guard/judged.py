@@ -36,7 +36,7 @@ from cerco.core.linux.guard.histories import (
     is_in_work_tree,
     may_yet_be_stored,
 )
-from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
+from cerco.core.linux.guard.sites import JudgedScope, Site, Sites, StampingTree
 from cerco.core.policy.loader import displaced
 from cerco.core.policy.loader.trust import is_vouched_for
 from cerco.errors import CercoError
@@ -60,13 +60,20 @@ _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
 # Git on the host writes these anew from what it has read, which a command may just have changed.
 _REWRITTEN = ("config", "include", "pointer", "remote", *AT_THE_END)
 _MOST_TRIES = 8  # to repair one file while the sandbox is paused
-_SIGURG = 23
+_SIGURG = 23  # which is ignored by default
 _ONLY_ON_DISK = "Git has the new version all the same; only the file on your disk is as before"
 
 Pause = Callable[[], AbstractContextManager[object]]
+PathTest = Callable[[str], bool]
+
+
+def _never(path: str) -> bool:
+    return False
 
 
 class NewVersion(NamedTuple):
+    """A version on the disk that differs from the known one."""
+
     items: list[Item]  # one for each site that leads to it
     sites: list[str]
     version: Version
@@ -76,7 +83,14 @@ class RejectedVersion(NamedTuple):
     item: Item
     version: Version | None  # None for a file that is gone and must come back
     verdict: Verdict = PASSES
-    was_cut_short: bool = False  # the search of the history
+    was_cut_short: bool = False  # whether the search of the history ran out of time
+
+
+class PassedAs(NamedTuple):
+    """How a sandbox's version passed as inert. That holds only while its file keeps this role."""
+
+    role: Role
+    persons_version: Version | None
 
 
 class JudgedFiles:
@@ -88,11 +102,13 @@ class JudgedFiles:
         self.known: dict[str, Version] = {}
         # The config, hooks and pointer of the workspace's own repository, which must not go.
         self.anchored: set[str] = set()
-        self.released: set[str] = set()  # from their mounts, since the sandbox was last idle
+        self.released: set[str] = (
+            set()
+        )  # the files that lost their mounts since the last idle state
         # Mounts a held version over its stand-in. None if nothing can.
         self.show: Callable[[Held], None] | None = None
-        self.is_made_outside: Callable[[str], bool] = lambda _: False
-        self.has_news = False  # for the journal
+        self.is_made_outside: PathTest = _never
+        self.has_news = False  # whether the journal is out of date
         self._state, self._quarantine = state_folder, quarantine
         self._held_folder = f"{kept_folder_in(state_folder, judged_scope.workspace)}/held"
         self._records = RecordedScope(state_folder, self._is_writable, judged_scope.cercos_own)
@@ -101,19 +117,21 @@ class JudgedFiles:
         self._marks: Marks | None = None
         self._to_show: dict[str, Held] = {}
         self._moves: Moves | None = None
-        self._has_accepted = False
+        self._has_accepted = False  # a version of the sandbox's, since it was last idle
         self._items: dict[str, Item] = {}
-        self._gone: dict[str, tuple[Version, float]] = {}
+        self._gone: dict[str, tuple[Version, float]] = {}  # each with the time of its removal
         self._writing_since: dict[str, float] = {}
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
-        # For a sandbox's version that passed as inert: its role then, and the person's version.
-        self._passed: dict[str, tuple[Role, Version | None]] = {}
+        self._passed: dict[str, PassedAs] = {}
         self._histories = Histories(state_folder, self.sites, judged_scope.tops, self._is_writable)
         self._began = time.time()
         self._policy_since: dict[str, float] = {}  # when each one's known version became that
 
     def begin(self, inherited: dict[str, Version] | None, *, is_shared: bool) -> None:
-        """`inherited` is what a busy neighbour knows. `is_shared`: one is using this repository."""
+        """Learn the known versions: from the disk, or `inherited` from a busy neighbour.
+
+        `is_shared` says that another sandbox is busy in this repository.
+        """
         git_history.first_run(self._state, self.judged_scope.workspace)
         self.sites.begin()
         self.sites.refresh(StampingTree(is_contested=False))
@@ -124,19 +142,22 @@ class JudgedFiles:
             ours = {path: self.known[path] for path in self.known if not self._is_judged(path)}
             self.known = {**ours, **inherited}
             self._items = {path: item for path, item in self._items.items() if path in self.known}
-            self.sites.doubt(self.sites.by_folder)
-        for folder in self.sites.by_folder:
-            self._take_as_persons(folder)
+            self.sites.invalidate(self.sites.by_folder)
+        for folder, site in self.sites.by_folder.items():
+            self._record_as_persons(folder, site)
         if self._has_held:
             self.holder.changes.follow_moves(self.sites.by_folder, may_drop=inherited is None)
-        for data in () if is_shared else self._records.outer.values():
-            git_history.note_initial_state(self._state, data, self.judged_scope.workspace)
+        if not is_shared:
+            for data in self._records.outer.values():
+                git_history.note_initial_state(self._state, data, self.judged_scope.workspace)
         self._histories.follow(self.sites.by_folder, is_agents=is_shared)
         self.note_tips(is_agents=is_shared)
 
-    def item_at(self, path: str) -> list[Item]:
-        sites = self.sites.by_folder.values() if path in self.known else ()
-        return [site.items[path] for site in sites if path in site.items]
+    def items_at(self, path: str) -> list[Item]:
+        """A known file's item in each site that leads to it."""
+        if path not in self.known:
+            return []
+        return [site.items[path] for site in self.sites.by_folder.values() if path in site.items]
 
     def still_to_show(self) -> list[Held]:
         """The versions that earlier sandboxes held, if the host's files are as those left them."""
@@ -144,7 +165,8 @@ class JudgedFiles:
             return []
         for held in self.holder.changes.all():
             if self._is_judged(held.path) and (blank := self.holder.blank_again(held)):
-                self.known[held.path], self.has_news = blank, True
+                self.known[held.path] = blank
+                self.has_news = True
         return [
             held
             for held in self.holder.changes.all()
@@ -172,72 +194,79 @@ class JudgedFiles:
         ]
 
     def adopt(self, is_neighbour_busy: Callable[[], bool]) -> bool:
-        """No process is alive, so a change is the person's. Returns whether mounts may be due."""
-        self.sites.person_has_changed()
-        self.sites.doubt(self._postponed)
-        tree = StampingTree(is_contested=False)
-        done = self.sites.refresh(tree)
+        """Take every change as the person's, while idle. Returns whether mounts may be due."""
+        self.sites.refresh_person()
+        self.sites.invalidate(self._postponed)
+        done = self.sites.refresh(StampingTree(is_contested=False))
         changes = self._changes(done)
         if changes and is_neighbour_busy():  # its own guard will judge them
-            self.sites.doubt(done)
+            self.sites.invalidate(done)
             return False
         has_changed = bool(changes or self.released or self._has_accepted)
         self._has_accepted = False
         self._postponed, self.released = set(), set()
-        for path, change in changes.items():
-            self._know(path, change.version, change.items[0], is_persons=True)
-        self._forget_gone(done, is_persons=True)
-        for folder in done:
-            self._take_as_persons(folder)
+        for change in changes.values():
+            self._accept(change.items[0], change.version, is_persons=True)
+        self._forget_gone(done, is_hosts=lambda _: True)
+        for folder, site in self.sites.among(done):
+            self._record_as_persons(folder, site)
         if changes and self._has_held:
             self.holder.changes.follow_moves(self.sites.by_folder)
         self._histories.follow(done, is_agents=bool(done) and is_neighbour_busy())
         return has_changed
 
-    def judge(
-        self, pause: Pause, *, is_final: bool, is_hosts: Callable[[str], bool] | None = None
-    ) -> list[Denial]:
-        """Until `is_final`, git may be in the middle of something."""
-        if (marks := self.marks if is_final else self._marks) and marks.stand_ins.put_back():
+    def judge(self, pause: Pause, *, is_final: bool, is_hosts: PathTest = _never) -> list[Denial]:
+        """Undo each change that does not pass, unless `is_hosts` says that the host made it.
+
+        Until `is_final`, git may be in the middle of something.
+        """
+        marks = self.marks if is_final else self._marks
+        if marks and marks.stand_ins.put_back():
             self.sites.poll()
             self.has_news = True
-        denials = self._judge(pause, is_final, is_hosts)
+        denials = self._judge_and_repair(pause, is_final, is_hosts)
         passed_over = marks.not_committed(int(self._began * 1e9)) if marks else []
         return [*denials, *(self.holder.not_committed(path) for path in passed_over)]
 
-    def _judge(
-        self, pause: Pause, is_final: bool, is_hosts: Callable[[str], bool] | None
-    ) -> list[Denial]:
-        person = self.sites.person
-        self.sites.person_has_changed()
+    def _judge_and_repair(self, pause: Pause, is_final: bool, is_hosts: PathTest) -> list[Denial]:
+        earlier_person = self.sites.person
+        self.sites.refresh_person()
         if is_final:
             self.sites.finder.look_into_closed()
-            self.sites.doubt(self._postponed)
+            self.sites.invalidate(self._postponed)
             self._postponed = set()
-        refused = self._look(is_final, person, is_hosts, _QUICK_SEARCH)
+        rejected = self._look(is_final, earlier_person, is_hosts, patience=_QUICK_SEARCH)
         # Pausing takes longer than a repair, so it comes first only if git may be at work there.
-        urgent = [each for each in refused if not self._may_be_gits(each)]
+        urgent = [each for each in rejected if not self._may_be_gits(each)]
         denials = [denial for each in urgent for denial in self._repair(each)]
-        if len(urgent) == len(refused) and not self._to_show and not (is_final and refused):
-            return denials
-        with pause():
-            # The first look raced with the command. One repair can also uncover another.
-            tries: Counter[str] = Counter()
-            while True:
-                self.sites.poll()
-                refused = self._look(is_final, self.sites.person, is_hosts, 0)
-                tries.update(each.item.path for each in refused)
-                if all(tries[each.item.path] > _MOST_TRIES for each in refused):
-                    break
-                denials += [denial for each in refused for denial in self._repair(each)]
-            while self._to_show and self.show:
-                self.show(self._to_show.popitem()[1])
+        if len(urgent) < len(rejected) or self._to_show or (is_final and rejected):
+            with pause():
+                denials += self._repair_while_paused(is_final, is_hosts)
         return denials
+
+    def _repair_while_paused(self, is_final: bool, is_hosts: PathTest) -> list[Denial]:
+        """The first look raced with the command, and one repair can uncover another."""
+        denials: list[Denial] = []
+        tries: Counter[str] = Counter()
+        while True:
+            self.sites.poll()
+            rejected = self._look(is_final, self.sites.person, is_hosts, patience=0)
+            tries.update(each.item.path for each in rejected)
+            if all(tries[each.item.path] > _MOST_TRIES for each in rejected):
+                break
+            for each in rejected:
+                denials += self._repair(each)
+        while self._to_show and self.show:
+            _, held = self._to_show.popitem()
+            self.show(held)
+        return denials
+
+    # What the supervisor asks and announces.
 
     def offer(self, path: str, version: Version) -> tuple[Verdict, list[Denial]]:
         """Judge a version that has not reached its place yet, and hold it if it does not pass."""
         self._records.patience = _LONG_SEARCH
-        items = self.item_at(path)
+        items = self.items_at(path)
         if not items or not self._is_judged(path, items[0].grant):
             return PASSES, []
         found = self._verdict(items, version, DiskTree())
@@ -249,9 +278,9 @@ class JudgedFiles:
 
     def will_replace(self, path: str, version: Version | None) -> None:
         """The supervisor is about to write this version, or to remove the file."""
-        if items := self.item_at(path):
+        if items := self.items_at(path):
             if version:
-                self._know(path, version, items[0], is_persons=False)
+                self._accept(items[0], version, is_persons=False)
             else:
                 self._retire(items[0], None)
 
@@ -261,21 +290,6 @@ class JudgedFiles:
         if any(is_within(path, source) for path in brought):
             paths = self.known.keys() & self._items.keys() & brought.keys()
             self.moves.expect(source, target, {p: (self._items[p], self.known[p]) for p in paths})
-
-    def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
-        """A stand-in that has arrived is no new version, and stands for the same one as before."""
-        if not changes or not (self._moves or self._has_held):
-            return
-        changed = {path: (each.items, each.version) for path, each in changes.items()}
-        arrived = self.moves.arrived(changed)
-        if new := {path: each for path, each in changed.items() if not self._before(path)}:
-            known = {path: version for path, (version, _) in self._gone.items()} | self.known
-            arrived += self.moves.moved_outside(new, known, self.sites.by_folder)
-        for held in arrived:
-            if change := changes.pop(held.path, None):
-                self._know(held.path, change.version, change.items[0], is_persons=False)
-                if held.is_shown and self.show:
-                    self._to_show[held.path] = held
 
     def keeps_inside(self, item: Item, version: Version) -> bool:
         """Whether this is Claude Code saving an answer, which has now gone to its own settings."""
@@ -287,13 +301,16 @@ class JudgedFiles:
         from cerco.core.linux.guard.claude_permissions import keep_inside
 
         return keep_inside(
-            self._state, self.judged_scope.workspace, self._before(item.path), version
+            self._state, self.judged_scope.workspace, self._previous(item.path), version
         )
+
+    # The state, and the parts that are loaded only when they are needed.
 
     def note_tips(self, *, is_agents: bool, everywhere: bool = False) -> None:
         """Call as the sandbox becomes busy or idle, to tell whose the new commits are."""
-        for data in self._histories.unnoted if is_agents else ():
-            self._records.origins_of(data, parent_of(data))  # a clone's commits were there first
+        if is_agents:
+            for data in self._histories.unnoted:  # a clone's commits were there first
+                self._records.origins_of(data, parent_of(data))
         self._histories.note_tips(is_agents=is_agents, everywhere=everywhere)
 
     @property
@@ -316,7 +333,7 @@ class JudgedFiles:
 
     @property
     def marks(self) -> Marks | None:
-        """None while no index needs any."""
+        """The indexes' marks, or None while no index needs any."""
         if self._marks is None and (self.judged_scope.denied or self._has_held):
             from cerco.core.linux.guard.marks import Marks
 
@@ -334,7 +351,7 @@ class JudgedFiles:
 
     @property
     def held_stamp(self) -> Stamp:
-        """It changes with each record of a held version."""
+        """A stamp that changes with each record of a held version."""
         return stamp_of(self._held_folder) if self._holder else MISSING
 
     @property
@@ -345,7 +362,7 @@ class JudgedFiles:
         return self.baseline.is_writable(path)
 
     def _is_judged(self, path: str, grant: str = "") -> bool:
-        """A grant of the path lifts that, as does one of any folder up to `grant`."""
+        """Whether it is writable, and neither it nor a folder up to `grant` is granted by name."""
         lifted = self.baseline.lifted
         is_within_lifted = grant and any(is_within(path, e) and is_within(e, grant) for e in lifted)
         is_lifted = path in lifted or grant in lifted or is_within_lifted
@@ -356,80 +373,104 @@ class JudgedFiles:
         found = (expected.get(each) for each in (path, *ancestors(path)))
         return path not in self.released and any(e and e.kind == "mounted" for e in found)
 
+    # Finding the changes, and judging each.
+
     def _changes(self, folders: Collection[str]) -> dict[str, NewVersion]:
         changes: dict[str, NewVersion] = {}
-        for folder in folders:
-            site = self.sites.by_folder.get(folder)
-            for path, version in site.versions.items() if site else ():
-                if site and self.known.get(path) != version:
+        for folder, site in self.sites.among(folders):
+            for path, version in site.versions.items():
+                if self.known.get(path) != version:
                     change = changes.setdefault(path, NewVersion([], [], version))
                     change.items.append(site.items[path])
                     change.sites.append(folder)
         return changes
 
     def _look(
-        self,
-        is_final: bool,
-        earlier_person: UserSettings,
-        is_hosts: Callable[[str], bool] | None,
-        patience: float,
+        self, is_final: bool, earlier_person: UserSettings, is_hosts: PathTest, *, patience: float
     ) -> list[RejectedVersion]:
-        """Accepts what passes. Returns the rest."""
+        """Accept each change that is the host's or that passes, and return the rest.
+
+        `patience` is the time in seconds for a search of the history.
+        """
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
-        disk, done = tree.disk, self.sites.refresh(tree)
-        self._doubt_new_roles(done)
+        disk = tree.disk
+        done = self.sites.refresh(tree)
+        self._forget_if_role_changed(done)
         changes = self._changes(done)
         self._follow_moves(changes)
-        hosts = {
-            path
-            for path, change in changes.items()
-            if not self._is_judged(path, change.items[0].grant)
-            or self._is_mounted(path)
-            or (is_hosts and is_hosts(path))
-            or (change.items[0].role not in _REWRITTEN and self.is_made_outside(path))
-            or (change.items[0].role == "policy" and self._is_newly_trusted(path, change.version))
-        }
+        hosts = {path for path, each in changes.items() if self._is_by_host(path, each, is_hosts)}
         named = self._named_by_host(changes, hosts, earlier_person, tree)
         if tree.disk is disk:  # or the two inventories were not of the same files
             hosts |= named
-        refused = []
+        rejected = []
         for path, change in changes.items():
-            item, version = change.items[0], change.version
+            item = change.items[0]
             if path in hosts or all(map(self._was_always_there, change.items)):
-                self._know(path, version, item, is_persons=True)
+                self._accept(item, change.version, is_persons=True)
             elif item.role in AT_THE_END and not is_final:
                 self._postponed.update(change.sites)
-            else:
-                self._records.patience, self._records.ran_out_of_time = patience, False
-                found = self._verdict(change.items, version, tree)
-                if not found.reason:
-                    try:
-                        self._know(path, version, item, is_persons=False)
-                        continue
-                    except (OSError, CercoError):
-                        found = Verdict("Cerco could not record the change", self._before(path))
-                self.sites.doubt(change.sites)
-                if is_final or not self._is_unfinished(item, version, tree):
-                    refused.append(
-                        RejectedVersion(item, version, found, self._records.ran_out_of_time)
-                    )
+            elif rejection := self._accept_or_reject(change, tree, patience):
+                self.sites.invalidate(change.sites)
+                if is_final or not self._is_unfinished(item, change.version, tree):
+                    rejected.append(rejection)
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
-        missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
+        missing = self._forget_gone(done, is_hosts)
         if missing and is_final:
-            self.sites.doubt(self.judged_scope.tops)
-        return [*refused, *(RejectedVersion(item, None) for item in missing if is_final)]
+            self.sites.invalidate(self.judged_scope.tops)
+            rejected += [RejectedVersion(item, None) for item in missing]
+        return rejected
 
-    def _doubt_new_roles(self, folders: Collection[str]) -> None:
+    def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
+        """A stand-in that has arrived is no new version, and stands for the same one as before."""
+        if not changes or not (self._moves or self._has_held):
+            return
+        changed = {path: (each.items, each.version) for path, each in changes.items()}
+        arrived = self.moves.arrived(changed)
+        if new := {path: each for path, each in changed.items() if not self._previous(path)}:
+            known = {path: version for path, (version, _) in self._gone.items()} | self.known
+            arrived += self.moves.moved_outside(new, known, self.sites.by_folder)
+        for held in arrived:
+            if change := changes.pop(held.path, None):
+                self._accept(change.items[0], change.version, is_persons=False)
+                if held.is_shown and self.show:
+                    self._to_show[held.path] = held
+
+    def _is_by_host(self, path: str, change: NewVersion, is_hosts: PathTest) -> bool:
+        """Whether the change counts as the host's, although a sandbox is busy."""
+        item = change.items[0]
+        return (
+            not self._is_judged(path, item.grant)
+            or self._is_mounted(path)
+            or is_hosts(path)
+            or (item.role not in _REWRITTEN and self.is_made_outside(path))
+            or (item.role == "policy" and self._is_newly_trusted(path, change.version))
+        )
+
+    def _accept_or_reject(
+        self, change: NewVersion, tree: DiskTree, patience: float
+    ) -> RejectedVersion | None:
+        item, version = change.items[0], change.version
+        self._records.patience = patience
+        self._records.ran_out_of_time = False
+        found = self._verdict(change.items, version, tree)
+        if not found.reason:
+            try:
+                self._accept(item, version, is_persons=False)
+                return None
+            except (OSError, CercoError):
+                found = Verdict("Cerco could not record the change", self._previous(item.path))
+        return RejectedVersion(item, version, found, self._records.ran_out_of_time)
+
+    def _forget_if_role_changed(self, folders: Collection[str]) -> None:
         """Text that passed as an inert config may yet be a script, if it turns up as a hook."""
-        sites = filter(None, map(self.sites.by_folder.get, folders if self._passed else ()))
-        for site in sites:
+        for _, site in self.sites.among(folders):
             for path in self._passed.keys() & site.items.keys():
-                if site.items[path].role != self._passed[path][0]:
-                    persons = self._passed.pop(path)[1]
+                if site.items[path].role != self._passed[path].role:
+                    persons_version = self._passed.pop(path).persons_version
                     self._gone.pop(path, None)
-                    if self.known.pop(path, None) and persons:
-                        self.known[path] = persons
+                    if self.known.pop(path, None) and persons_version:
+                        self.known[path] = persons_version
 
     def _named_by_host(
         self,
@@ -452,14 +493,14 @@ class JudgedFiles:
         from cerco.core.linux.guard.newly_named import EarlierTree, newly_named_files
 
         tree.stamps = {}  # the last site keeps the ones that it had
-        found, view = others.keys() - self.known.keys(), EarlierTree(tree, earlier)
+        view = EarlierTree(tree, earlier)
+        found = others.keys() - self.known.keys()
         for site in {site for path in found for site in others[path].sites}:
             items = self.sites.by_folder[site].items
             changed = {path: items[path] for path in others.keys() & items.keys()}
             is_opened = site == self.judged_scope.workspace
-            found -= changed.keys() - newly_named_files(
-                site, changed, view, person, is_opened=is_opened
-            )
+            named = newly_named_files(site, changed, view, person, is_opened=is_opened)
+            found -= changed.keys() - named
         return found
 
     def _is_recent(self, path: str) -> bool:
@@ -472,7 +513,7 @@ class JudgedFiles:
             return Verdict("a version that git brought is held there", self.known[items[0].path])
         for item in items:
             path = item.path
-            before = None if item.role == "index" else self._before(path)
+            before = None if item.role == "index" else self._previous(path)
             if item.role == "index":
                 version = DiskTree().version(path, LARGEST_INDEX) or Version("file")
             elif item.role == "policy" and self._is_trusted(path, version):
@@ -480,15 +521,15 @@ class JudgedFiles:
             for each in self._histories.with_data(item, version):
                 if not (found := verdict(each, before, version, tree, self._records)).reason:
                     break
-            is_fixed = path in self.anchored and item.role != "config" and before != version
-            if is_fixed and not found.reason and not self._records.was_there(path, version):
+            must_stay = path in self.anchored and item.role != "config" and before != version
+            if must_stay and not found.reason and not self._records.was_there(path, version):
                 found = Verdict("it belongs to the repository as you set it up", before)
             if found.reason:
                 return found
         return PASSES
 
     def _edits_stand_in(self, item: Item, version: Version) -> bool:
-        """Committing that would revert the held version. Git itself may bring another."""
+        """Whether a command changed a stand-in, whose commit would revert the held version."""
         is_stand_in = self._marks and item.path in self._marks.brought and item.path in self.known
         return bool(is_stand_in) and not is_from_git(item, version)
 
@@ -502,14 +543,16 @@ class JudgedFiles:
         return is_vouched_for(self._state, self.judged_scope.workspace, path, version.content)
 
     def _is_newly_trusted(self, path: str, version: Version) -> bool:
-        """A person saved it, as `cerco approve --save` does. A sandbox can only bring back a
-        version that was trusted before the one that it replaces."""
+        """Whether a person has just saved it, as `cerco approve --save` does. A sandbox can only
+        bring back a version that was trusted before the one that it replaces.
+        """
         since = self._policy_since.get(path, self._began)
         return is_vouched_for(
             self._state, self.judged_scope.workspace, path, version.content, since=since
         )
 
-    def _before(self, path: str) -> Version | None:
+    def _previous(self, path: str) -> Version | None:
+        """The version that a new one replaces: the known one, or one that has only just gone."""
         version, since = self._gone.get(path, (None, 0.0))
         is_recent = time.monotonic() - since < _REPLACING_SECONDS
         before = self.known.get(path) or (version if is_recent else None)
@@ -520,17 +563,15 @@ class JudgedFiles:
     def _is_unfinished(self, item: Item, version: Version, tree: DiskTree) -> bool:
         """Whether it does no harm as it is, and git is about to complete it."""
         is_patched = self._marks and self._marks.stand_ins.is_being_patched(item.path, version)
-        if is_patched or may_yet_be_stored(item, version):
-            since = self._writing_since.setdefault(item.path, time.monotonic())
-            if time.monotonic() - since < _WRITING_SECONDS:
-                return True
+        is_in_progress = is_patched or may_yet_be_stored(item, version)
+        if is_in_progress and self._seconds_unfinished(item) < _WRITING_SECONDS:
+            return True
         if version.kind != "file":
             return False
-        is_new_policy = item.role == "policy" and self._before(item.path) is None
+        is_new_policy = item.role == "policy" and self._previous(item.path) is None
         if is_new_policy and not is_from_git(item, version):
             # Nothing runs it, and `cerco init` trusts it a moment after writing it.
-            since = self._writing_since.setdefault(item.path, time.monotonic())
-            return time.monotonic() - since < _REPLACING_SECONDS
+            return self._seconds_unfinished(item) < _REPLACING_SECONDS
         if item.role == "pointer":
             target = target_of(item, version, tree)
             if target is None or tree.kind(f"{target}/HEAD") == "missing":
@@ -538,27 +579,34 @@ class JudgedFiles:
         # Its writer may also have finished since this version was read.
         if not has_writer(item.path) and DiskTree().version(item.path) == version:
             return False
+        return self._seconds_unfinished(item) < _WRITING_SECONDS or not version.content
+
+    def _seconds_unfinished(self, item: Item) -> float:
+        """The first call for a file starts its clock."""
         since = self._writing_since.setdefault(item.path, time.monotonic())
-        return not version.content or time.monotonic() - since < _WRITING_SECONDS
+        return time.monotonic() - since
 
     def _look_after_open_files(self, done: list[str], tree: DiskTree, is_final: bool) -> None:
         """A file that has passed can still change through a mapping, or under a second name."""
-        for folder in done:
-            site = self.sites.by_folder.get(folder)
-            for path, item in site.items.items() if site else ():
-                is_open = item.role != "index" and self._is_judged(path, item.grant)
-                if not is_open or self._is_mounted(path) or not site:
+        for folder, site in self.sites.among(done):
+            for path, item in site.items.items():
+                is_judged = item.role != "index" and self._is_judged(path, item.grant)
+                if not is_judged or self._is_mounted(path):
                     continue
-                if site.versions[path].kind == "file" and has_writer(path):
-                    self.sites.doubt([folder])
-                elif path in tree.has_other_names and self.known.get(path) == site.versions[path]:
+                version = site.versions[path]
+                if version.kind == "file" and has_writer(path):
+                    self.sites.invalidate([folder])
+                elif path in tree.has_other_names and self.known.get(path) == version:
                     self._postponed.add(folder)
                     if is_final:
-                        self.holder.give_own_inode(path, site.versions[path])
+                        self.holder.give_own_inode(path, version)
 
-    def _may_be_gits(self, refusal: RejectedVersion) -> bool:
-        item, version = refusal.item, refusal.version
-        if version is None or refusal.was_cut_short or item.role == "pointer":
+    # Undoing a version that did not pass.
+
+    def _may_be_gits(self, rejected: RejectedVersion) -> bool:
+        """Whether git may be at work on this file, so that a repair must wait for a pause."""
+        item, version = rejected.item, rejected.version
+        if version is None or rejected.was_cut_short or item.role == "pointer":
             return True
         # Beside a repair, `git add` could stumble over a file that goes, or pass over one that has
         # yet to get its mount. Without mounts a pause must read all of the host's processes.
@@ -566,44 +614,43 @@ class JudgedFiles:
             return True
         return is_from_git(item, version)
 
-    def _repair(self, refusal: RejectedVersion) -> list[Denial]:
-        item, version, found, was_cut_short = refusal
-        path = item.path
+    def _repair(self, rejected: RejectedVersion) -> list[Denial]:
+        item, version = rejected.item, rejected.version
         if version is None:
-            return [self.holder.put_back(item, self.known[path])]
+            return [self.holder.put_back(item, self.known[item.path])]
         if self._edits_stand_in(item, version):
-            return [self.holder.put_back(item, self.known[path], is_stand_in=True)]
-        instead = found.instead if found.instead and found.instead.kind != "other" else None
+            return [self.holder.put_back(item, self.known[item.path], is_stand_in=True)]
+        return self._hold(item, version, rejected.verdict, rejected.was_cut_short)
+
+    def _hold(
+        self, item: Item, version: Version, found: Verdict, was_cut_short: bool
+    ) -> list[Denial]:
+        """Put this version in the quarantine, and its stand-in in its place."""
+        path = item.path
+        stand_in = found.instead if found.instead and found.instead.kind != "other" else None
         # On a busy machine git may be slower to store the blob than the guard can wait.
         is_coming = may_yet_be_stored(item, version)
         is_stored = is_from_git(item, version)
-        if is_brought := is_stored or is_coming:
-            instead = self.holder.stand_in(item, version, instead)
-            if instead != self.known.get(path):
-                self._retire(item, instead)
-        can_show = (self.show is not None or is_brought) and is_in_work_tree(item)
-        kinds = ("file", "link") if is_brought else ("file",)
-        can_show = can_show and instead is not None and {instead.kind, version.kind} <= {*kinds}
+        is_brought = is_stored or is_coming
+        if is_brought:
+            stand_in = self.holder.stand_in(item, version, stand_in)
+            if stand_in != self.known.get(path):
+                self._retire(item, stand_in)
         is_kept_inside = self.keeps_inside(item, version)
-        can_show = can_show and not is_kept_inside
+        is_shown = not is_kept_inside and self._can_show(item, version, stand_in, is_brought)
         held, denial = self.holder.hold(
-            item, version, found.reason, instead, is_shown=can_show, is_in_use=has_writer(path)
+            item, version, found.reason, stand_in, is_shown=is_shown, is_in_use=has_writer(path)
         )
-        if held and was_cut_short:
-            self._records.patience = _LONG_SEARCH
-            if any(
-                self._records.is_persons(i, version)
-                for i in self._histories.with_data(item, version)
-            ):
-                self.holder.give_back(held, version)
-                self._know(path, version, item, is_persons=False)
-                return []
+        if held and was_cut_short and self._is_in_persons_history(item, version):
+            self.holder.give_back(held, version)
+            self._accept(item, version, is_persons=False)
+            return []
         with contextlib.suppress(OSError, CercoError):  # it is held, though the disk be full
             git_history.note_held(self._state, item, version)
-        if held and instead:
-            self._note_addresses(item, instead)
+        if held and stand_in:
+            self._note_addresses(item, stand_in)
             self._note_passed(item)
-            self.known[path], self._items[path] = instead, item
+            self.known[path], self._items[path] = stand_in, item
         if held and held.is_shown and self.show:
             self._to_show[path] = held
         self._writing_since.pop(path, None)
@@ -615,7 +662,27 @@ class JudgedFiles:
             return [denial._replace(suggestion=f"{denial.suggestion}. {_ONLY_ON_DISK}")]
         return [denial]
 
-    def _know(self, path: str, version: Version, item: Item, *, is_persons: bool) -> None:
+    def _can_show(
+        self, item: Item, version: Version, stand_in: Version | None, is_brought: bool
+    ) -> bool:
+        """Whether a mount is to show commands the held version, in this sandbox or a later one."""
+        if stand_in is None or not is_in_work_tree(item):
+            return False
+        kinds = {stand_in.kind, version.kind}
+        if is_brought:
+            return kinds <= {"file", "link"}
+        return self.show is not None and kinds == {"file"}
+
+    def _is_in_persons_history(self, item: Item, version: Version) -> bool:
+        self._records.patience = _LONG_SEARCH
+        items = self._histories.with_data(item, version)
+        return any(self._records.is_persons(each, version) for each in items)
+
+    # Keeping the known versions.
+
+    def _accept(self, item: Item, version: Version, *, is_persons: bool) -> None:
+        """Make this the known version."""
+        path = item.path
         if not is_persons:
             self._retire(item, version)
             self._note_addresses(item, version)
@@ -639,25 +706,26 @@ class JudgedFiles:
     def _note_passed(self, item: Item) -> None:
         """Call before a sandbox's version becomes the known one."""
         if item.role in ("config", "include", "pointer", "todo"):
-            _, persons = self._passed.get(item.path) or (None, self._before(item.path))
-            self._passed[item.path] = (item.role, persons)
+            earlier = self._passed.get(item.path)
+            persons_version = earlier.persons_version if earlier else self._previous(item.path)
+            self._passed[item.path] = PassedAs(item.role, persons_version)
 
     def _note_addresses(self, item: Item, version: Version) -> None:
         if item.role in ("config", "include"):
-            git_history.note_addresses(self._state, item.path, self._before(item.path), version)
+            git_history.note_addresses(self._state, item.path, self._previous(item.path), version)
 
     def _retire(self, item: Item, successor: Version | None) -> None:
-        """The sandbox replaces or removes a version, which may have to come back in a later run."""
+        """Record a version that the sandbox replaces or removes, so that it may come back."""
         old = self.known.get(item.path)
         # What passed by its content alone would do so again, and must not in another role.
-        is_agents_own = item.path in self._passed and self._passed[item.path][1] is None
+        is_agents_own = (
+            item.path in self._passed and self._passed[item.path].persons_version is None
+        )
         if is_in_work_tree(item) and not is_agents_own:
             self.holder.retire(item, old, successor)
 
-    def _forget_gone(
-        self, done: list[str], *, is_persons: bool, is_hosts: Callable[[str], bool] | None = None
-    ) -> list[Item]:
-        """Returns those that must come back."""
+    def _forget_gone(self, done: list[str], is_hosts: PathTest) -> list[Item]:
+        """Forget the known files that no site lists any more. Returns those that must come back."""
         if not done:
             return []
         live = {path for site in self.sites.by_folder.values() for path in site.items}
@@ -665,13 +733,13 @@ class JudgedFiles:
         for path in sorted(self.known.keys() - live):
             role: Role = "policy" if path.endswith(f"/{PROJECT_FILE}") else "program"
             item = self._items.get(path) or Item(path, role, path, self.judged_scope.workspace, "")
-            is_theirs = is_persons or self._is_mounted(path) or bool(is_hosts and is_hosts(path))
-            if path in self.anchored and not is_theirs:
+            is_by_host = self._is_mounted(path) or is_hosts(path)
+            if path in self.anchored and not is_by_host:
                 if not os.path.lexists(path) or os.path.isdir(path):
                     missing.append(item)
                 self._postponed.update(self.judged_scope.tops)
                 continue
-            if not is_theirs:
+            if not is_by_host:
                 self._retire(item, None)
                 self._gone[path] = (self.known[path], time.monotonic())
             else:
@@ -681,16 +749,18 @@ class JudgedFiles:
             self._items.pop(path, None)
             self.has_news = True
         now = time.monotonic()
-        for path in [p for p, gone in self._gone.items() if now - gone[1] >= _REPLACING_SECONDS]:
-            del self._gone[path]
-            if path not in self.known:
-                self._passed.pop(path, None)
+        for path, (_, since) in list(self._gone.items()):
+            if now - since >= _REPLACING_SECONDS:
+                del self._gone[path]
+                if path not in self.known:
+                    self._passed.pop(path, None)
         return missing
 
-    def _take_as_persons(self, folder: str) -> None:
-        site = self.sites.by_folder.get(folder)
-        for path, item in site.items.items() if site else ():
-            if item.role == "index" or (version := self.known.get(path)) is None:
+    def _record_as_persons(self, folder: str, site: Site) -> None:
+        """Record the site's known versions as the person's, and anchor those that must not go."""
+        for path, item in site.items.items():
+            version = self.known.get(path)
+            if item.role == "index" or version is None:
                 continue
             self._records.remember(item, version)
             # If this fails, the version would only be held on its return.
@@ -699,11 +769,12 @@ class JudgedFiles:
                     git_history.note_version(self._state, path, version)
                 elif item.role in ("hook", "program", "policy") and version.kind != "other":
                     git_history.note_judged(self._state, path, version)
-            if item.data and item.top == folder and folder in self.judged_scope.tops:
+            if item.top != folder or folder not in self.judged_scope.tops:
+                continue
+            if item.data:
                 self._records.outer[folder] = item.data
-            is_own = folder in self.judged_scope.tops and item.top == folder
             is_setup = item.role != "todo" and not is_in_work_tree(item)
-            if is_own and is_setup and self._is_judged(path, item.grant):
+            if is_setup and self._is_judged(path, item.grant):
                 self.anchored.add(path)
 
 

@@ -29,8 +29,7 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.judge.git_history import blob_names
 from cerco.core.judge.inputs import DiskTree
-from cerco.core.judge.verdict import HELD_CONFLICT, Version
-from cerco.core.linux.git_command import git_command_of
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.holding import BLANKS, is_blank, is_conflict
 from cerco.core.linux.guard.stand_ins import StandIns
 
@@ -41,7 +40,6 @@ if sys.platform != "linux":
 # Git reads a file that is as new as the index, to the second, whatever the entry says.
 _OLDER_BY_NS = 2_000_000_000
 _LOCK_SECONDS = 1
-_INDEX_OF_COMMIT = "next-index-"
 
 Change = Callable[[IndexEntry], None]
 
@@ -50,9 +48,10 @@ class Marks:
     def __init__(
         self, changes: HeldChanges, denied: Sequence[str], is_writable: Callable[[str], bool]
     ) -> None:
-        self._changes, self._is_writable = changes, is_writable
+        self.changes, self._is_writable = changes, is_writable
         self.stand_ins = StandIns(changes)
-        self.known_at: Callable[[str], Version | None] = lambda _: None  # to the guard
+        # The version that the guard knows at a path, if there is a guard.
+        self.known_at: Callable[[str], Version | None] = lambda _: None
         # The paths at which an index has a held version, each with that index's git folder.
         self.brought: dict[str, str] = {}
         self._denied: dict[str, set[bytes]] = {}  # names, by git folder
@@ -64,40 +63,41 @@ class Marks:
         # For each path, the last held version that an index had: its blob, and the stand-in.
         self._staged: dict[str, tuple[str, str | None]] = {}
         self._in_index: set[tuple[str, str]] = set()  # the path and mark of each such version
-        self._unseen_by_git: list[tuple[Held, str]] = []  # each with its git folder
+        # The held versions that no git can see, each with its git folder.
+        self._passed_over: list[tuple[Held, str]] = []
         disk = Disk()
         for path in denied:
             for folder, name in index_marks.indexes_of(path, disk):
                 self._denied.setdefault(folder, set()).add(name)
 
     def update(self, shown: Collection[str]) -> None:
-        """Where git has the lock, its next index gets them."""
+        """Mark each index. One that git has locked is left to `update_next`."""
         editors = self._editors(shown, is_open=True)
         done = [folder for folder, editor in editors.items() if index_marks.edit(folder, editor)]
         self._withdraw_blanks(done)
 
-    def update_next(self, git_folder: str, shown: Collection[str], pid: int = 0) -> None:
-        """`pid` is the process that has written it."""
+    def update_next(self, git_folder: str, shown: Collection[str], pid: int) -> None:
+        """Mark the index that process `pid` has written and is about to rename into place."""
         if pid == self.stand_ins.patcher:
             self.stand_ins.patcher = None
             self.stand_ins.put_back()
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor)
             self._untie_what_is_unstaged(git_folder)
-            unseen = {name: held for name, (held, _) in self._unseen(git_folder, shown).items()}
-            self.stand_ins.make_way(pid, git_folder, unseen)
+            unshown = {name: held for name, (held, _) in self.unshown(git_folder, shown).items()}
+            self.stand_ins.make_way(pid, git_folder, unshown)
 
     def _untie_what_is_unstaged(self, git_folder: str) -> None:
         """After a command's `git reset`, the held version is a change that is not staged."""
         index, disk = index_marks.whole_index(git_folder, "index.lock"), Disk()
-        for held in self._changes.all():
+        for held in self.changes.all():
             is_here = git_folder in dict(index_marks.indexes_of(held.path, disk))
             version = version_of(held) if is_here else None
             if version and not any(blob in index for blob in blob_names(version)):
-                self._changes.untie(held)
+                self.changes.untie(held)
 
     def update_locked(self, git_folder: str, shown: Collection[str]) -> None:
-        """The present index, while a git that is giving up its lock waits for the supervisor."""
+        """Mark the present index, while a git that gives up its lock waits for the supervisor."""
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor, "index")
 
@@ -107,20 +107,20 @@ class Marks:
         It writes its message's file even if it then finds nothing to commit.
         """
         paths = []
-        for held, git_folder in self._unseen_by_git:
+        for held, git_folder in self._passed_over:
             if (held.path, held.mark) in self._in_index:
                 continue
             with contextlib.suppress(OSError):
                 tried = os.lstat(f"{git_folder}/COMMIT_EDITMSG").st_ctime_ns
                 is_later = tried > since and tried >= os.lstat(held.kept).st_ctime_ns
-                if is_later and self._changes.note_as_told(held):
+                if is_later and self.changes.note_as_told(held):
                     paths.append(held.path)
         return paths
 
     def _withdraw_blanks(self, git_folders: Collection[str]) -> None:
-        """The indexes in these folders have just been read."""
+        """Remove each blank that no index lists, if all its indexes are among those just read."""
         disk = Disk()
-        for held, _ in self._unseen_by_git:
+        for held, _ in self._passed_over:
             if is_blank(held) and held.path not in self._listed:
                 folders = [folder for folder, _ in index_marks.indexes_of(held.path, disk)]
                 if all(each in git_folders for each in folders):
@@ -136,78 +136,17 @@ class Marks:
 
         changes = {
             name: partial(mend, Version(version.kind, os.fsencode(held.left or "")), version)
-            for name, (held, version) in self._unseen(git_folder, shown).items()
+            for name, (held, version) in self.unshown(git_folder, shown).items()
         }
         if changes:
             index_marks.edit_next(git_folder, changes.get, index)
 
-    def staged_conflict(self) -> str | None:
-        """A path at which a next index has the stand-in for a conflict."""
-        from cerco.core.linux.guard.partial_checkout import read_index
-
-        blobs = blob_names(Version("file", HELD_CONFLICT))
-        for folder, path in self.conflicts.items():
-            old, new = read_index(folder), read_index(folder, "index.lock")
-            if any(new.count(blob) > old.count(blob) for blob in blobs):
-                return path
-        return None
-
-    def committed_stand_in(self, pid: int, shown: Collection[str]) -> str | None:
-        """A path at which `git commit PATH` would change a file to its stand-in. It reads the files
-        anew, into an index of its own that is never renamed, so the commit can only be refused."""
-        if git_command_of(pid)[0] != "commit":
-            return None
-        from cerco.core.linux.guard.partial_checkout import committed, read_index, snapshot_of
-
-        for folder in set(self.brought.values()):
-            unseen = self._unseen(folder, shown)
-            own = (each for each in Disk().names(folder) if each.startswith(_INDEX_OF_COMMIT))
-            for index in own if unseen else ():
-                now, new = snapshot_of(folder), read_index(folder, index)
-                for name, staged, later in index_marks.differences(folder, now.index_file, new):
-                    if name in unseen and later and later.has_status:
-                        kept = (staged and staged.blob, committed(folder, now.head, name))
-                        if later.blob not in kept:
-                            return unseen[name][0].path
-        return None
-
-    def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
-        """A path whose held version this process is about to lose from the index, or to
-        add with a blank in its place."""
-        if blank := self._added_blank(pid, git_folder, shown):
-            return blank
-        if not (unseen := self._unseen(git_folder, shown)):
-            return None
-        from cerco.core.linux.guard.staged_stand_ins import dropped_by
-
-        blobs = {name: blob_names(version) for name, (_, version) in unseen.items()}
-        lost = dropped_by(pid, git_folder, blobs)
-        return unseen[lost][0].path if lost else None
-
-    def _added_blank(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
-        """Git can come between a blank's arrival and its withdrawal."""
-        blanks = [each for each in self._changes.all() if is_blank(each) and each.path not in shown]
-        if not blanks or git_command_of(pid)[0] not in ("add", "stage", "update-index"):
-            return None
-        from cerco.core.linux.guard.partial_checkout import read_index
-
-        old, new = read_index(git_folder), read_index(git_folder, "index.lock")
-        for held in blanks:
-            blobs = blob_names(Version("file", os.fsencode(held.left or "")))
-            names = dict(index_marks.indexes_of(held.path, Disk()))
-            if git_folder in names and any(blob in new for blob in blobs):
-                for name, earlier, later in index_marks.differences(git_folder, old, new):
-                    is_added = later and later.blob in blobs - {earlier and earlier.blob}
-                    if name == names[git_folder] and is_added:
-                        return held.path
-        return None
-
-    def _unseen(self, git_folder: str, shown: Collection[str]) -> dict[bytes, tuple[Held, Version]]:
+    def unshown(self, git_folder: str, shown: Collection[str]) -> dict[bytes, tuple[Held, Version]]:
         """By its name in that index, each held version for which commands see the stand-in."""
         disk = Disk()
         return {
             name: (held, version)
-            for held in self._changes.all()
+            for held in self.changes.all()
             if self.brought.get(held.path) == git_folder and held.path not in shown
             if _has_stand_in(held) and (version := version_of(held))
             for folder, name in index_marks.indexes_of(held.path, disk)
@@ -238,8 +177,9 @@ class Marks:
         self._withdraw_blanks(editors)
 
     def _editors(self, shown: Collection[str], *, is_open: bool) -> dict[str, index_marks.Editor]:
+        """For each git folder, what to do to its index. `is_open`: a sandbox is still open."""
         by_name: dict[str, dict[bytes, Change]] = {folder: {} for folder in self._denied}
-        disk, all_held = Disk(), self._changes.all()
+        disk, all_held = Disk(), self.changes.all()
         paths = {held.path for held in all_held}
         self._cleared.update(self.brought.keys() - paths)  # however they have ceased to be held
         self.brought = {path: folder for path, folder in self.brought.items() if path in paths}
@@ -252,12 +192,13 @@ class Marks:
         for path in self._cleared:
             for folder, name in index_marks.indexes_of(path, disk):
                 by_name.setdefault(folder, {})[name] = index_marks.clear_mark
-        self._listed, self._unseen_by_git = set(), []
+        self._listed = set()
+        self._passed_over = []
         for held in all_held:
             if "/.git/" not in f"{held.path}/" and (version := version_of(held)):
                 indexes = list(index_marks.indexes_of(held.path, disk))
                 if indexes and held.path not in shown and not is_conflict(held):
-                    self._unseen_by_git.append((held, indexes[0][0]))
+                    self._passed_over.append((held, indexes[0][0]))
                 for folder, name in indexes:
                     seen = held.kept if held.path in shown else held.path
                     change = partial(self._mark, held, version, seen, folder, is_open)
@@ -271,6 +212,7 @@ class Marks:
     def _change_for(
         self, folder: str, changes: dict[bytes, Change], is_open: bool, name: bytes
     ) -> Change | None:
+        """What to do to the entry of this name. A split index has entries without a name."""
         denied, step = self._denied.get(folder), name
         while denied and step:
             if step in denied:
@@ -291,7 +233,7 @@ class Marks:
             self._staged.setdefault(held.path, (held.staged_blob, held.left))
         if is_ours:
             self._in_index.add((held.path, held.mark))
-            self._changes.tie_to_index(held)
+            self.changes.tie_to_index(held)
             self._staged[held.path] = (entry.blob.hex(), held.left)
         else:
             self._in_index.discard((held.path, held.mark))
@@ -320,7 +262,7 @@ class Marks:
             return entry.blob not in blob_names(Version("file", os.fsencode(held.left)))
         blob = entry.blob.hex()
         if held.staged_blob != blob and self._staged.get(held.path) == (blob, held.left):
-            self._changes.add(held._replace(staged_blob=blob))
+            self.changes.add(held._replace(staged_blob=blob))
             return True
         return held.staged_blob == blob
 
@@ -336,8 +278,9 @@ class Marks:
 
 def _has_stand_in(held: Held) -> bool:
     present = DiskTree().version(held.path)
-    is_away = present is None and held.away_mode != 0
-    return is_away or (present and os.fsdecode(present.content)) == held.left
+    if present is None:
+        return held.away_mode != 0 or held.left is None
+    return os.fsdecode(present.content) == held.left
 
 
 def _each(changes: list[Change], entry: IndexEntry) -> None:
@@ -346,7 +289,7 @@ def _each(changes: list[Change], entry: IndexEntry) -> None:
 
 
 def _status(seen: str, held: Held, git_folder: str) -> os.stat_result | None:
-    """A stand-in is made older than the index first."""
+    """The `stat` data for a mark. A stand-in is first made older than the index."""
     with contextlib.suppress(OSError), open_folder(parent_of(seen)) as folder:
         name, written = name_of(seen), time.time_ns()
         with contextlib.suppress(OSError):

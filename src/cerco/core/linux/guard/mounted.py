@@ -38,6 +38,8 @@ _URGENT_SECONDS, _STORE_SECONDS = 0.1, 1
 
 
 class MountView:
+    """The host's handle on a sandbox's mount namespace, to look into it and to change it."""
+
     def __init__(self, root: int, namespace: int, stores: list[int]) -> None:
         """`stores` are the file system contexts of the stores' overlays."""
         self.root, self._namespace, self._stores = root, namespace, stores
@@ -94,6 +96,8 @@ class MountView:
 
 
 class SandboxControls(Protocol):
+    """What the guard needs of its sandbox: to pause and resume it, query it and stop it."""
+
     def ask(self, verb: bytes) -> object: ...
 
     def is_empty(self) -> bool: ...
@@ -102,6 +106,8 @@ class SandboxControls(Protocol):
 
 
 class MountedPaths:
+    """Mounts each protected path again when the host has replaced its file."""
+
     def __init__(
         self,
         view: MountView,

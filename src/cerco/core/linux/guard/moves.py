@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from cerco.core.held import Held, HeldChanges
 from cerco.core.host.paths import is_within
@@ -24,19 +25,28 @@ _ARRIVAL_SECONDS = 2
 Changed = Mapping[str, tuple[Sequence[Item], Version]]
 
 
+class Arrival(NamedTuple):
+    """A stand-in on its way to a new path. `held` and `item` still have the old one."""
+
+    held: Held
+    item: Item
+    stand_in: Version
+    since: float
+
+
 class Moves:
     def __init__(self, changes: HeldChanges) -> None:
         self._changes = changes
-        self._expected: dict[str, tuple[Held, Item, Version, float]] = {}  # by the new path
+        self._expected: dict[str, Arrival] = {}  # by the new path
 
     def expect(
         self, source: str, target: str, stand_ins: Mapping[str, tuple[Item, Version]]
     ) -> None:
-        """A command is about to rename this folder, which takes the records of mounted files."""
+        """Remember the stand-ins in a folder that a command is about to rename."""
         for held in self._changes.all():
             if held.path in stand_ins and is_within(held.path, source):
                 path = target + held.path[len(source) :]
-                self._expected[path] = (held, *stand_ins[held.path], time.monotonic())
+                self._expected[path] = Arrival(held, *stand_ins[held.path], time.monotonic())
 
     def arrived(self, changed: Changed) -> list[Held]:
         """The records of the expected stand-ins that are among these, at their new paths."""
@@ -54,12 +64,9 @@ class Moves:
         return found
 
     def moved_outside(
-        self,
-        new: Changed,
-        known: Mapping[str, Version],
-        tops: Collection[str],
+        self, new: Changed, known: Mapping[str, Version], tops: Collection[str]
     ) -> list[Held]:
-        """The same for a move on the host, of which nothing tells beforehand.
+        """The records of the stand-ins that the host has moved, which nothing announces.
 
         A new file counts only if it is the known version at that place in another work tree.
         """

@@ -16,19 +16,14 @@ from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors, parent_of
 from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.journal import (
-    GuardJournal,
-    busy_name,
-    read_journal,
-    using_name,
-)
+from cerco.core.linux.guard.journal import GuardJournal, busy_name, read_journal, using_name
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
 def busy_neighbours(journal: GuardJournal, repository: str = "") -> Iterator[str]:
-    """Each one's journal folder. With a `repository`, of those that work anywhere in it."""
+    """The run folders of the other busy sandboxes in the workspace, or else in `repository`."""
     runs = parent_of(journal.folder)
     name = using_name(repository) if repository else busy_name(journal.workspace)
     for folder in (f"{runs}/{run}" for run in sorted(os.listdir(runs))):
@@ -73,12 +68,13 @@ def known_to_neighbours(journal: GuardJournal) -> dict[str, Version] | None:
     for folder in busy_neighbours(journal):
         with contextlib.suppress(OSError, ValueError):  # it has just finished
             record = read_journal(folder)
-            known = record.known if record.judged_scope and not record.known_since else known
+            if record.judged_scope and not record.known_since:
+                known = record.known
     return known
 
 
 def _baselines_of_neighbours(journal: GuardJournal) -> dict[str, tuple[Baseline, bytes]]:
-    """Each with its copies of files, by its journal's folder."""
+    """By its run folder, each busy neighbour's baseline and its store of copies."""
     found = {}
     for folder in busy_neighbours(journal):
         with contextlib.suppress(OSError, ValueError):  # it has just put everything right
@@ -95,12 +91,9 @@ def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -
     mine = dict(ours.expected)
     for path, expected in mine.items():
         is_unknown = path not in theirs.expected and path not in theirs.lifted
-        if (
-            is_unknown
-            and expected.kind != "mounted"
-            and not guarded.keys().isdisjoint(ancestors(path))
-        ):
-            del ours.expected[path]
+        is_in_their_folder = not guarded.keys().isdisjoint(ancestors(path))
+        if is_unknown and is_in_their_folder and expected.kind != "mounted":
+            del ours.expected[path]  # their agent may have made it
     for path, expected in guarded.items():
         own = mine.get(path)
         if own is None and (path in ours.lifted or parent_of(path) not in mine):

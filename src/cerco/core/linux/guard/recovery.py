@@ -97,7 +97,8 @@ def _recorded_denials(folder: str) -> list[Denial] | None:
 
 def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> list[Denial]:
     baseline, folder = record.baseline, f"{state_folder}/runs/{run}"
-    quarantine, began = f"{state_folder}/quarantine/{run}", time.time_ns() - CLOCK_TICK_NS
+    quarantine = f"{state_folder}/quarantine/{run}"
+    began = time.time_ns() - CLOCK_TICK_NS
     if not os.path.isdir(baseline.workspace):
         return []
 
@@ -113,13 +114,13 @@ def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> l
 
     copies = f"{folder}/copies" if record.tmpdir else os.devnull
     with Descriptor(os.open(copies, os.O_RDONLY)) as store:
-        denials = sweep_and_repair(
+        denials, _ = sweep_and_repair(
             baseline,
             store,
             quarantine,
             is_final=True,
             is_hosts=lambda each: is_hosts(each.path, each.expected.rule),
-        )[0]
+        )
     if record.judged_scope is None:
         return denials
     judged = JudgedFiles(record.judged_scope, baseline, state_folder, quarantine)

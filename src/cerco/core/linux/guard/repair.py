@@ -25,8 +25,7 @@ from cerco.core.host.files import (
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
-from cerco.core.linux.guard.baseline import Baseline, Expectation
-from cerco.core.linux.guard.sweep import BaselineDifference, Sweep
+from cerco.core.linux.guard.baseline import Baseline, BaselineDifference, Expectation, Sweep
 from cerco.errors import CercoError
 
 if sys.platform != "linux":
@@ -101,7 +100,7 @@ def _advice(difference: BaselineDifference, kept: str | None, workspace: str) ->
 
 
 def repair(difference: BaselineDifference, quarantine: str, store: int | None) -> str | None:
-    """Returns where the agent's version is now, if there was one."""
+    """Undo one difference. Returns where the agent's version is now, if there was one."""
     path, remedy, expected = difference
     name = name_of(path)
     with open_folder(parent_of(path), create=remedy == "restore") as folder:
@@ -126,9 +125,8 @@ def repair(difference: BaselineDifference, quarantine: str, store: int | None) -
 
 def move_to_quarantine(path: str, quarantine: str) -> str:
     """Returns where it is now."""
-    kept = repair(
-        BaselineDifference(path, "quarantine", Expectation("absent", "")), quarantine, None
-    )
+    difference = BaselineDifference(path, "quarantine", Expectation("absent", ""))
+    kept = repair(difference, quarantine, None)
     if kept is None:
         raise FileNotFoundError(errno.ENOENT, "it is gone", path)
     return kept

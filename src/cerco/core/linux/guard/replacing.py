@@ -25,12 +25,12 @@ from cerco.core.git import gitconfig
 from cerco.core.git.checkouts import git_folder_of, pointer_to
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor, open_folder, write_all
-from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.judge.git_history import is_stored
 from cerco.core.judge.inputs import DiskTree
-from cerco.core.judge.inventory import CONFIG_NAMES
+from cerco.core.judge.inventory import CONFIG_NAMES, Item
 from cerco.core.judge.verdict import Version
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
@@ -54,6 +54,12 @@ _MOST_REMOVALS = 20_000  # that are remembered, for a checkout that has to be ta
 _NO_MODES = gitconfig.Setting("core", None, "filemode", "false")
 
 
+class Acting(Protocol):
+    """Keeps the guard still and up to date during a block. See `Guard._acting`."""
+
+    def __call__(self, *, must_poll: bool = False) -> AbstractContextManager[object]: ...
+
+
 class Replacer(CallHandler):
     calls = (*REMOVING, *RENAMING)
 
@@ -62,33 +68,31 @@ class Replacer(CallHandler):
         judged: JudgedFiles,
         rules: RuleTable,
         report: Callable[[Sequence[Denial]], None],
-        acting: Callable[[bool], AbstractContextManager[object]],
-        save: Callable[[], None],
+        acting: Acting,
+        write_journal: Callable[[], None],
     ) -> None:
-        """`acting` keeps the guard still, and up to date: with True, whatever inotify has said.
-
-        `save` writes its journal.
-        """
-        self._judged, self._report, self._acting, self._save = judged, report, acting, save
-        self.rules = rules
-        self.shown: dict[str, str] = {}  # by each path that is covered, the held version's file
+        self._judged, self.rules = judged, rules
+        self._report, self._acting, self._write_journal = report, acting, write_journal
+        self.shown: dict[str, str] = {}  # for each path, the held version that is mounted on it
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
-        self._has_stand_ins = False  # that commands see
+        self._mounted: set[str] = set()  # the protected paths, and the shown ones
+        self._pinned: set[str] = set()  # the folders above those, which are mount points too
+        self._names = {*CONFIG_NAMES, "index"}  # a call with none of these is seldom of interest
+        self._has_stand_ins = False  # whether commands see any
         self._refused_git: int | None = None  # the process of a checkout that cannot finish
         self._removals: deque[tuple[int, str]] = deque(maxlen=_MOST_REMOVALS)
         self._copies: HookCopies | None = None
-        self._covered: set[str] = set()
-        self._pinned: set[str] = set()
-        self._names = {*CONFIG_NAMES, "index"}
+
+    # What the guard asks.
 
     def follow_mounts(self) -> None:
         """Call after each change to the mounts."""
         baseline = self._judged.baseline
         mounted = {path for path, each in baseline.expected.items() if each.kind == "mounted"}
-        for path in mounted.union(self.shown) - self._covered:
+        for path in mounted.union(self.shown) - self._mounted:
             self._pinned.update(filter(baseline.is_writable, ancestors(path)))
             self._names.update(map(name_of, (path, *ancestors(path))))
-        self._covered = mounted.union(self.shown)
+        self._mounted = mounted.union(self.shown)
         known = self._judged.known
         self._names.update(name_of(path) for path in known if parent_of(path) in mounted)
 
@@ -103,7 +107,7 @@ class Replacer(CallHandler):
         self._has_stand_ins = bool(marks.conflicts or marks.brought.keys() - self.shown)
 
     def uncover_what_is_not_held(self) -> bool:
-        """The person has dropped or undone these versions. Returns whether there were any."""
+        """Stop showing what the person has dropped or undone. Returns whether there was any."""
         holder = self._judged.holder
         kept = {held.path: held.kept for held in holder.changes.all()}
         gone = [path for path, version in self.shown.items() if kept.get(path) != version]
@@ -121,7 +125,7 @@ class Replacer(CallHandler):
         from cerco.core.linux.guard.holding import has_conflict
 
         for held in self._conflicts():
-            version, items = DiskTree().version(held.kept), self._judged.item_at(held.path)
+            version, items = DiskTree().version(held.kept), self._judged.items_at(held.path)
             if not items or version is None or version.kind != "file":
                 continue
             if not has_conflict(version) and is_stored(items[0].data, version):
@@ -129,6 +133,20 @@ class Replacer(CallHandler):
                 install(held.path, version)
             elif fingerprint_of(version) != held.mark:
                 self._judged.holder.changes.add(held._replace(mark=fingerprint_of(version)))
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies and self._copies.open_copies)
+
+    def judge_copies(self, *, is_final: bool) -> None:
+        """Judge the hooks that commands have written in place, and install those that pass."""
+        if self._copies is None:
+            return
+        passed, denials = self._copies.judge(is_final=is_final)
+        self._report(denials)
+        for path, version in passed:
+            self._judged.will_replace(path, version)
+            _overwrite(path, version)
 
     def _conflicts(self) -> list[Held]:
         if not self.shown:
@@ -138,6 +156,11 @@ class Replacer(CallHandler):
         all_held = self._judged.holder.changes.all()
         return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
+    def _conflict_at(self, path: str) -> Held | None:
+        return next((held for held in self._conflicts() if held.path == path), None)
+
+    # The supervisor's calls. `CallHandler` says what their results mean.
+
     def may_concern(self, folder: str, name: str) -> bool:
         if "worktrees/" in folder or name == "index.lock":
             return True
@@ -146,22 +169,23 @@ class Replacer(CallHandler):
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
     def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None:
-        path = _real(path)
-        if pid == self._refused_git and name_of(path) == "index.lock":
-            with contextlib.suppress(OSError), self._acting(True):
-                self._take_back(parent_of(path), pid)
+        path = _with_real_folder(path)
+        is_index_lock = name_of(path) == "index.lock"
+        if is_index_lock and pid == self._refused_git:
+            with contextlib.suppress(OSError), self._acting(must_poll=True):
+                self._roll_back(parent_of(path), pid)
         if "/worktrees/" in path:
             self._refuse_pruning(path, pid)
         marks = self._judged.marks
-        if marks and pid == marks.stand_ins.patcher and name_of(path) == "index.lock":
+        if is_index_lock and marks and pid == marks.stand_ins.patcher:
             marks.stand_ins.patcher = None  # its patch has failed, so the stand-ins come back
-            with self._acting(True):
+            with self._acting(must_poll=True):
                 marks.update_locked(parent_of(path), self.shown)
         is_brought = marks is not None and path in marks.brought
         if not self._is_in_the_way(path) and not is_brought:
             return None
-        with self._acting(False):
-            if not self._may_go(path) or (look_at(path).kind == "folder") != is_folder:
+        with self._acting():
+            if not self._may_remove(path) or (look_at(path).kind == "folder") != is_folder:
                 return None
             with _writable_folder(parent_of(path)) as folder:
                 if is_folder:
@@ -180,73 +204,84 @@ class Replacer(CallHandler):
     def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None:
         if flags & ~RENAME_NOREPLACE:
             return None
-        source, target = _real(source), _real(target)
-        if source == f"{target}.lock" and self._has_stand_ins:
+        source, target = _with_real_folder(source), _with_real_folder(target)
+        is_lock = source == f"{target}.lock"
+        if is_lock and self._has_stand_ins:
             # `git commit -a` moves the branch before it puts its index in place.
-            with self._acting(False):
-                self._refuse_staged_conflict()
-                marks = self._judged.marks
-                if marks and (path := marks.committed_stand_in(pid, self.shown)):
-                    self._refuse_for_stand_in(path, "write", pid)
-        if source == f"{target}.lock" and name_of(target) == "index":
+            with self._acting():
+                self._refuse_commit_of_stand_in(pid)
+        if is_lock and name_of(target) == "index":
             # Git has written the work tree by now, and no other git has seen this index.
-            with self._acting(True):
-                self._refuse_partial(parent_of(target), pid)
-                self._mark_next(parent_of(target), pid)
+            with self._acting(must_poll=True):
+                self._refuse_partial_checkout(parent_of(target), pid)
+                self._mark_next_index(parent_of(target), pid)
         elif name_of(source).startswith(_INDEX_OF_STASH):
-            with self._acting(False):
+            with self._acting():
                 self._refuse_partial_stash(parent_of(source), name_of(source), pid)
                 if marks := self._judged.marks:
                     marks.mend_stash(parent_of(source), name_of(source), self.shown)
         elif name_of(source) in self._names and (marks := self._judged.marks):
-            with self._acting(False):
-                if paths := marks.moved_with(source):
+            with self._acting():
+                if stand_ins := marks.moved_with(source):
                     if flags and look_at(target).exists:
                         return None
-                    if not self._move_as_brought(source, target, paths, marks):
-                        self._refuse_for_stand_in(paths[0], "rename", pid)
+                    if not self._move_as_brought(source, target, stand_ins, marks):
+                        raise self._refusal_for_stand_in(stand_ins[0], "rename", pid)
                     return True
                 self._judged.will_move(source, target)
-        is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
-        is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
+        return self._rename_past_mounts(source, target, flags, pid)
+
+    def _rename_past_mounts(self, source: str, target: str, flags: int, pid: int) -> bool | None:
+        """Perform a rename that a mount would block. A new config is judged here in any case."""
+        is_blocked = (
+            self._is_in_the_way(source)
+            or self._is_in_the_way(target)
+            or self._pin_above(source) != self._pin_above(target)
+        )
         if not is_blocked and name_of(target) not in CONFIG_NAMES:
             return None
-        with self._acting(False):
-            if not self._may_go(source) or (flags and look_at(target).exists):
+        with self._acting():
+            if not self._may_remove(source) or (flags and look_at(target).exists):
                 return None
-            if self._judged.item_at(target) and self._may_change(target):
-                if self._is_misled_about_modes(source, target, pid):
-                    with _writable_folder(parent_of(source)) as folder:
-                        os.unlink(name_of(source), dir_fd=folder)
+            items = self._judged.items_at(target)
+            if items and self._may_change(target):
+                if _is_misled_about_modes(source, target, pid):
+                    _unlink(source)
                     return True
-                return self._replace(source, target, is_blocked)
-            if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
+                return self._replace(source, items[0], is_blocked)
+            if not is_blocked or not self._may_remove(target):
                 return None
-            return self._move(source, target)
+            return None if self._is_under_mount(parent_of(target)) else self._move(source, target)
 
     def open_to_write(self, path: str, flags: int) -> int | None:
-        if not self._covered or not self._is_frozen(path := _real(path)):
+        if not self._mounted:
+            return None
+        path = _with_real_folder(path)
+        if not self._is_under_mount(path):
             return None
         from cerco.core.linux.guard import in_place_writes
 
-        with self._acting(False):
-            items, version = self._judged.item_at(path), DiskTree().version(path)
+        with self._acting():
+            items, version = self._judged.items_at(path), DiskTree().version(path)
             if not (items and version and version.kind == "file" and self._may_change(path)):
                 return None
             if os.lstat(path).st_uid != os.geteuid() or not version.mode & stat.S_IWUSR:
                 return None
-            is_free = path in self._covered and self._may_go(path)
-            is_free = is_free and in_place_writes.may_lose_its_mount(path)
+            may_unmount = (
+                path in self._mounted
+                and self._may_remove(path)
+                and in_place_writes.may_lose_its_mount(path)
+            )
             if path in self.shown:
-                if any(held.path == path for held in self._conflicts()):
+                if self._conflict_at(path):
                     return None  # its mount is writable
                 # Only a command's own version may go, and only for one that is written whole.
                 marks = self._judged.marks
                 is_whole = flags & os.O_TRUNC or flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY
-                if not (is_free and is_whole) or (marks and path in marks.brought):
+                if not (may_unmount and is_whole) or (marks and path in marks.brought):
                     self._report([self._judged.holder.refuse_edit(items[0])])
                     raise OSError(errno.EROFS, "a version of it is held")
-            if is_free:
+            if may_unmount:
                 with _writable_folder(parent_of(path)):
                     self._release(path)
                     self._judged.holder.give_own_inode(path, version)
@@ -256,106 +291,10 @@ class Replacer(CallHandler):
             return self._copies.open(items[0], version, flags)
 
     def has_mode(self, path: str, mode: int) -> bool:
-        if not self._covered or not self._is_frozen(path := _real(path)):
+        if not self._mounted or not self._is_under_mount(path := _with_real_folder(path)):
             return False
         is_judged = path in self._judged.known and self._may_change(path)
         return is_judged and os.lstat(path).st_mode == stat.S_IFREG | mode
-
-    @property
-    def has_copies(self) -> bool:
-        return bool(self._copies and self._copies.open_copies)
-
-    def judge_copies(self, *, is_final: bool) -> None:
-        """Of the hooks that commands have written in place."""
-        passed, denials = self._copies.judge(is_final=is_final) if self._copies else ([], [])
-        self._report(denials)
-        for path, version in passed:
-            self._judged.will_replace(path, version)
-            _overwrite(path, version)
-
-    def _refuse_pruning(self, path: str, pid: int) -> None:
-        """Of a worktree that the host still has. It is hidden, or git could not delete it."""
-        if git_command_of(pid)[:2] not in (["worktree", "prune"], ["worktree", "remove"]):
-            return
-        for folder in ancestors(path):
-            if name_of(parent_of(folder)) == "worktrees" and (found := pointer_to(folder, Disk())):
-                top = parent_of(found)
-                reason = "that worktree is still there, outside the sandbox's reach"
-                rule, fix = self.rules.governing(top).name, f"--write {shell_word(top)}"
-                self._report([Denial("file", "delete", top, rule, True, 1, "git", fix, reason)])
-                raise PermissionError(errno.EPERM, reason)
-
-    def _is_misled_about_modes(self, source: str, target: str, pid: int) -> bool:
-        """`git init` tries chmod on the config. Where that is protected it would switch off
-        `core.filemode`, for the host too."""
-        if name_of(target) != "config" or git_command_of(pid)[0] != "init":
-            return False
-        before, after = (
-            gitconfig.parse_leniently(DiskTree().read(p) or b"") for p in (target, source)
-        )
-        return _NO_MODES in after and _NO_MODES._replace(value="true") in before
-
-    def _move_as_brought(self, source: str, target: str, paths: list[str], marks: Marks) -> bool:
-        """Rename stand-ins, and give each the version that git brought. Under its new name that is
-        a file like any that a command writes, and is judged only if the host would run it."""
-        from cerco.core.held import install, version_of
-
-        judged = self._judged
-        versions = {h.path: version_of(h) for h in judged.holder.changes.all() if h.path in paths}
-        is_free = (
-            self._may_go(target) and not self._is_frozen(target) and not judged.item_at(target)
-        )
-        if not (is_free and self._may_go(source) and all(versions.values())):
-            return False
-        if not self._move(source, target):
-            return False
-        for path, version in versions.items():
-            assert version is not None
-            install(moved := target + path[len(source) :], version)
-            judged.will_replace(path, None)
-            judged.holder.changes.drop(path)
-            marks.clear(path, moved)
-        self.update_marks()
-        return True
-
-    def _mark_next(self, git_folder: str, pid: int) -> None:
-        if marks := self._judged.marks:
-            if path := marks.dropped_by(pid, git_folder, self.shown):
-                self._refuse_for_stand_in(path, "write", pid)
-            marks.update_next(git_folder, self.shown, pid)
-            self._follow_stand_ins(marks)
-
-    def _refuse_staged_conflict(self) -> None:
-        if (marks := self._judged.marks) and (path := marks.staged_conflict()):
-            reason = "its conflict is held, and the markers on the disk are no resolution"
-            fix = "take one side with `git checkout --ours` or `--theirs`, or resolve it outside"
-            self._report([Denial("file", "write", path, "protected", True, 1, "git", fix, reason)])
-            raise PermissionError(errno.EPERM, reason)
-
-    def _refuse_for_stand_in(self, path: str, operation: str, pid: int) -> None:
-        from cerco.core.linux.notices import program_of
-
-        reason = "the version that git brought is held, and this would take its stand-in for it"
-        fix = self._judged.holder.advice_for_stand_in(path)
-        program = program_of(pid)
-        self._report([Denial("file", operation, path, "protected", True, 1, program, fix, reason)])
-        raise PermissionError(errno.EPERM, reason)
-
-    def _refuse_partial(self, git_folder: str, pid: int) -> None:
-        if not (top := self._partly_fixed_top(git_folder)):
-            return
-        from cerco.core.linux.guard import partial_checkout
-
-        undone, self.undone = self.undone, set()
-        before, new = (
-            partial_checkout.snapshot_of(git_folder),
-            partial_checkout.read_index(git_folder, "index.lock"),
-        )
-        for path in partial_checkout.unwritten_files(
-            top, git_folder, before, new, self._may_change, undone
-        ):
-            self.note_refused(pid)  # git now removes its lock
-            self._refuse_for_fixed(path, top)
 
     def note_removal(self, pid: int, named: str) -> None:
         self._removals.append((pid, named))
@@ -364,9 +303,71 @@ class Replacer(CallHandler):
         if git_command_of(pid)[0] in _CHECKING_OUT:
             self._refused_git = pid
 
-    def _take_back(self, git_folder: str, pid: int) -> None:
+    # Keeping git from recording what is true only inside the sandbox.
+
+    def _refusal(
+        self, operation: str, path: str, rule: str, *, fix: str, reason: str, program: str | None
+    ) -> PermissionError:
+        """Report a denial, and return the error that refuses the call."""
+        self._report([Denial("file", operation, path, rule, True, 1, program, fix, reason)])
+        return PermissionError(errno.EPERM, reason)
+
+    def _refuse_pruning(self, path: str, pid: int) -> None:
+        """Keep git from forgetting a worktree that is hidden, or that it could not delete."""
+        if git_command_of(pid)[:2] not in (["worktree", "prune"], ["worktree", "remove"]):
+            return
+        for folder in ancestors(path):
+            if name_of(parent_of(folder)) == "worktrees" and (found := pointer_to(folder, Disk())):
+                top = parent_of(found)
+                rule = self.rules.governing(top).name
+                fix = f"--write {shell_word(top)}"
+                reason = "that worktree is still there, outside the sandbox's reach"
+                raise self._refusal("delete", top, rule, fix=fix, reason=reason, program="git")
+
+    def _mark_next_index(self, git_folder: str, pid: int) -> None:
+        if marks := self._judged.marks:
+            from cerco.core.linux.guard.staged_stand_ins import lost_from_next_index
+
+            if path := lost_from_next_index(marks, self.shown, git_folder, pid):
+                raise self._refusal_for_stand_in(path, "write", pid)
+            marks.update_next(git_folder, self.shown, pid)
+            self._follow_stand_ins(marks)
+
+    def _refuse_commit_of_stand_in(self, pid: int) -> None:
+        from cerco.core.linux.guard.staged_stand_ins import committed_stand_in, staged_conflict
+
+        marks = self._judged.marks
+        if marks and (path := staged_conflict(marks)):
+            reason = "its conflict is held, and the markers on the disk are no resolution"
+            fix = "take one side with `git checkout --ours` or `--theirs`, or resolve it outside"
+            raise self._refusal("write", path, "protected", fix=fix, reason=reason, program="git")
+        if marks and (path := committed_stand_in(marks, self.shown, pid)):
+            raise self._refusal_for_stand_in(path, "write", pid)
+
+    def _refusal_for_stand_in(self, path: str, operation: str, pid: int) -> PermissionError:
+        from cerco.core.linux.notices import program_of
+
+        reason = "the version that git brought is held, and this would take its stand-in for it"
+        fix = self._judged.holder.advice_for_stand_in(path)
+        program = program_of(pid)
+        return self._refusal(operation, path, "protected", fix=fix, reason=reason, program=program)
+
+    def _refuse_partial_checkout(self, git_folder: str, pid: int) -> None:
+        if top := self._partly_fixed_top(git_folder):
+            from cerco.core.linux.guard import partial_checkout
+
+            undone, self.undone = self.undone, set()
+            before = partial_checkout.snapshot_of(git_folder)
+            new = partial_checkout.read_index(git_folder, "index.lock")
+            for path in partial_checkout.unwritten_files(
+                top, git_folder, before, new, self._may_change, undone
+            ):
+                self.note_refused(pid)  # git now removes its lock
+                raise self._refusal_for_fixed(path, top)
+
+    def _roll_back(self, git_folder: str, pid: int) -> None:
         """Call as a git that was refused a write gives up its lock on the index."""
-        from cerco.core.linux.guard.checkout_rollback import files_to_roll_back
+        from cerco.core.linux.guard.partial_checkout import files_to_roll_back
 
         self._refused_git = None
         if top := self._partly_fixed_top(git_folder):
@@ -374,7 +375,7 @@ class Replacer(CallHandler):
             touched = self._judged.sites.finder.touched
             for path, version in files_to_roll_back(top, git_folder, touched, removed):
                 if self.can_write(path):
-                    _put_back(path, version)
+                    _roll_back_file(path, version)
 
     def _refuse_partial_stash(self, git_folder: str, index: str, pid: int) -> None:
         if top := self._partly_fixed_top(git_folder):
@@ -382,10 +383,10 @@ class Replacer(CallHandler):
 
             for path in partial_checkout.to_be_stashed(top, git_folder, index, pid):
                 if not self._may_change(path):
-                    self._refuse_for_fixed(path, top)
+                    raise self._refusal_for_fixed(path, top)
 
     def _partly_fixed_top(self, git_folder: str) -> str | None:
-        """Its work tree, if commands cannot change all of that."""
+        """This git folder's work tree, if commands cannot change all of it."""
         disk, judged = Disk(), set(self._judged.baseline.judged)
         for top in self._judged.judged_scope.tops:
             inner = (rule for rule in self.rules if is_within(rule.path, top))
@@ -395,28 +396,29 @@ class Replacer(CallHandler):
                 return top
         return None
 
-    def _refuse_for_fixed(self, path: str, top: str) -> None:
+    def _refusal_for_fixed(self, path: str, top: str) -> PermissionError:
         rule = self.rules.governing(path).name
         fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
         reason = "git must change it to finish"
-        self._report([Denial("file", "write", path, rule, True, 1, "git", fix, reason)])
-        raise PermissionError(errno.EPERM, reason)
+        return self._refusal("write", path, rule, fix=fix, reason=reason, program="git")
 
-    def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
-        if (version := DiskTree().version(source)) is None:
+    # Acting on the files, from the host.
+
+    def _replace(self, source: str, item: Item, is_blocked: bool) -> bool | None:
+        """Rename `source` over a judged file, if its content passes."""
+        target, version = item.path, DiskTree().version(source)
+        if version is None:
             return None
-        conflict = next((held for held in self._conflicts() if held.path == target), None)
+        conflict = self._conflict_at(target)
         if conflict and version.kind == "file":
             with _writable_folder(parent_of(source)) as folder:
                 _overwrite(conflict.kept, version)
                 os.unlink(name_of(source), dir_fd=folder)
             return True
-        if self._judged.keeps_inside(self._judged.item_at(target)[0], version):
-            with _writable_folder(parent_of(source)) as folder:
-                os.unlink(name_of(source), dir_fd=folder)
+        if self._judged.keeps_inside(item, version):
+            _unlink(source)
             return True
-        is_gits_to_finish = self._judged.item_at(target)[0].role in ("index", "todo")
-        if is_gits_to_finish:
+        if item.role in ("index", "todo"):  # these are judged once the command has ended
             return self._move(source, target) if is_blocked else None
         verdict, denials = self._judged.offer(target, version)
         if verdict.reason:
@@ -424,28 +426,27 @@ class Replacer(CallHandler):
             raise PermissionError(errno.EPERM, verdict.reason)
         if not is_blocked:
             return None  # it is judged again once it is there
-        is_in_place = version.kind == "file" and target not in self.shown
-        if not is_in_place or not self._is_frozen(target) or self._is_frozen(source):
-            was_shown = target in self.shown
-            is_moved = self._move(source, target) if self._may_go(target) else None
-            if was_shown:  # or git would go on taking the file for unchanged
-                self.update_marks()
-            return is_moved
-        with _writable_folder(parent_of(source)) as folder:
-            self._judged.will_replace(target, version)
-            _overwrite(target, version)
-            os.unlink(name_of(source), dir_fd=folder)
-        return True
+        was_shown = target in self.shown
+        can_overwrite = version.kind == "file" and not was_shown
+        if can_overwrite and self._is_under_mount(target) and not self._is_under_mount(source):
+            with _writable_folder(parent_of(source)) as folder:
+                self._judged.will_replace(target, version)
+                _overwrite(target, version)
+                os.unlink(name_of(source), dir_fd=folder)
+            return True
+        is_moved = self._move(source, target) if self._may_remove(target) else None
+        if was_shown:  # or git would go on taking the file for unchanged
+            self.update_marks()
+        return is_moved
 
     def _move(self, source: str, target: str) -> bool | None:
-        rules = self.rules
-        if _root_of(source, rules) != _root_of(target, rules):
+        if _grant_above(source, self.rules) != _grant_above(target, self.rules):
             return None  # two grants are two mounts for a reason
         with _writable_folder(parent_of(source)) as old, _writable_folder(parent_of(target)) as new:
             tree = DiskTree()
             carried = {
                 target + path[len(source) :]: tree.version(path)
-                for path in self._covered
+                for path in self._mounted
                 if is_within(path, source) and path not in self.shown
             }
             os.rename(name_of(source), name_of(target), src_dir_fd=old, dst_dir_fd=new)
@@ -460,23 +461,47 @@ class Replacer(CallHandler):
         self._names.add(name_of(target))
         return True
 
-    def _release(self, top: str) -> None:
+    def _move_as_brought(self, source: str, target: str, paths: list[str], marks: Marks) -> bool:
+        """Rename stand-ins, and give each the version that git brought. Under its new name that is
+        a file like any that a command writes, and is judged only if the host would run it."""
+        from cerco.core.held import install, version_of
+
         judged = self._judged
-        for path in [path for path in self._covered if is_within(path, top)]:
+        versions = {h.path: version_of(h) for h in judged.holder.changes.all() if h.path in paths}
+        if not self._may_remove(target) or self._is_under_mount(target) or judged.items_at(target):
+            return False
+        if not (self._may_remove(source) and all(versions.values()) and self._move(source, target)):
+            return False
+        for path, version in versions.items():
+            assert version is not None
+            moved = target + path[len(source) :]
+            install(moved, version)
+            judged.will_replace(path, None)
+            judged.holder.changes.drop(path)
+            marks.clear(path, moved)
+        self.update_marks()
+        return True
+
+    def _release(self, top: str) -> None:
+        """Note that the mounts at and below this path are gone, or are about to go."""
+        judged = self._judged
+        for path in [path for path in self._mounted if is_within(path, top)]:
             judged.baseline.expected.pop(path, None)
             judged.released.add(path)
-            self._covered.discard(path)
+            self._mounted.discard(path)
             if path in self.shown:  # git has moved on from that version
                 del self.shown[path]
                 judged.holder.changes.drop(path)
             judged.will_replace(path, None)
-        self._save()
+        self._write_journal()
+
+    # What the mounts and the policy allow.
 
     def _is_in_the_way(self, path: str) -> bool:
-        return path in self._pinned or self._is_frozen(path)
+        return path in self._pinned or self._is_under_mount(path)
 
-    def _is_frozen(self, path: str) -> bool:
-        return not self._covered.isdisjoint((path, *ancestors(path)))
+    def _is_under_mount(self, path: str) -> bool:
+        return not self._mounted.isdisjoint((path, *ancestors(path)))
 
     def _pin_above(self, path: str) -> str | None:
         return next((each for each in ancestors(path) if each in self._pinned), None)
@@ -488,34 +513,45 @@ class Replacer(CallHandler):
 
     def can_write(self, path: str) -> bool:
         """Whether a command can change it for good, with no help from the supervisor."""
-        return self._may_change(path) and not self._is_frozen(path)
+        return self._may_change(path) and not self._is_under_mount(path)
 
-    def _may_go(self, path: str) -> bool:
+    def _may_remove(self, path: str) -> bool:
+        """Whether neither it nor anything in it is fixed, anchored or the root of a grant."""
         judged, exact = self._judged, self.rules.at(path)
         if not self._may_change(path) or (exact and exact.level == "write"):
             return False
         own_hooks = (f"{parent_of(each)}/hooks" for each in judged.anchored)
-        if path in self._covered and path in own_hooks:
+        if path in self._mounted and path in own_hooks:
             return False
         inner = (rule.path for rule in self.rules if is_within(rule.path, path))
-        return all(each in judged.baseline.judged for each in inner) and not any(
-            is_within(each, path) for each in judged.anchored
-        )
+        if not all(each in judged.baseline.judged for each in inner):
+            return False
+        return not any(is_within(each, path) for each in judged.anchored)
 
 
-def _real(path: str) -> str:
-    """With the links of its folder followed, but not the last name."""
+def _is_misled_about_modes(source: str, target: str, pid: int) -> bool:
+    """`git init` tries chmod on the config. Where that is protected it would switch off
+    `core.filemode`, for the host too."""
+    if name_of(target) != "config" or git_command_of(pid)[0] != "init":
+        return False
+    before = gitconfig.parse_leniently(DiskTree().read(target) or b"")
+    after = gitconfig.parse_leniently(DiskTree().read(source) or b"")
+    return _NO_MODES in after and _NO_MODES._replace(value="true") in before
+
+
+def _with_real_folder(path: str) -> str:
+    """Follow the links in the path's folder, but not one at its last name."""
     folder, name = parent_of(path), name_of(path)
     return f"{Disk().resolve(folder + '/').path}/{name}" if name not in (".", "..") else "/"
 
 
-def _root_of(path: str, rules: RuleTable) -> str:
+def _grant_above(path: str, rules: RuleTable) -> str:
     found = (rules.at(each) for each in ancestors(path))
     return next((rule.path for rule in found if rule and rule.level == "write"), "")
 
 
 def _writable_folder(path: str) -> Descriptor:
-    """Root has no privileges inside, and must lend it none."""
+    """Open a folder to change it for a command. Root's privileges must not be lent to it."""
     folder = open_folder(path)
     status = os.fstat(folder.fd)
     groups = (os.getegid(), *os.getgroups())
@@ -527,7 +563,12 @@ def _writable_folder(path: str) -> Descriptor:
     return folder
 
 
-def _put_back(path: str, version: Version | None) -> None:
+def _unlink(path: str) -> None:
+    with _writable_folder(parent_of(path)) as folder:
+        os.unlink(name_of(path), dir_fd=folder)
+
+
+def _roll_back_file(path: str, version: Version | None) -> None:
     """None removes the file. What cannot be put back, `git status` shows as changed."""
     from cerco.core.held import install
 
@@ -541,7 +582,7 @@ def _put_back(path: str, version: Version | None) -> None:
 
 
 def _overwrite(path: str, version: Version) -> None:
-    """In place, or the mount would fall off. Blank lines cover the old text until it is cut."""
+    """Write in place, or the mount would fall off. Blank lines pad the text until it is cut."""
     with (
         open_folder(parent_of(path)) as folder,
         Descriptor(os.open(name_of(path), os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder)) as fd,

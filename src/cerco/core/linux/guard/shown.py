@@ -34,7 +34,7 @@ class ShownVersions:
         self._next_look = 0.0
 
     def show(self, held: Held) -> None:
-        """If it fails, commands see what the host has, which is safe."""
+        """Mount one held version. If that fails, commands see the stand-in, which is safe."""
         from cerco.core.linux.guard.holding import is_conflict
 
         with contextlib.suppress(SandboxError, OSError):
@@ -45,14 +45,14 @@ class ShownVersions:
             self._replacer.follow_mounts()
 
     def show_all(self) -> None:
-        """What earlier sandboxes held. Only while idle."""
+        """Show what earlier sandboxes held. Call it only while the sandbox is idle."""
         self._records_stamp = self._judged.held_stamp
         for held in self._judged.still_to_show():
             if held.path not in self._replacer.shown:
                 self.show(held)
 
     def show_what_is_back(self) -> None:
-        """What an undo has brought back. Only while idle."""
+        """Show what an undo has brought back. Call it only while the sandbox is idle."""
         if self._records_stamp is None or self._records_stamp != self._judged.held_stamp:
             self.show_all()
             self._replacer.update_marks()

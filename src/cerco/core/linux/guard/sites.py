@@ -11,7 +11,7 @@ import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.files import open_folder, read_small, replace_file, unlock
@@ -56,15 +56,15 @@ class JudgedScope(NamedTuple):
     tops: Sequence[str]  # sites whatever they hold: the workspace, and a work tree above it
     home: str
     configs: Sequence[str]  # the person's own
-    startup: str
-    cercos_own: Sequence[str]
+    startup: str  # the names of the start-up files, with spaces between them
+    cercos_own: Sequence[str]  # the state folder, and the folder above the private cache
     denied: Sequence[str] = ()  # what exists in those tops, and cannot be read
     is_home_moved: bool = False
 
 
 def judged_scope_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> JudgedScope | None:
     """None if nothing is to be judged, as under --review."""
-    workspace, host = perimeter.workspace, Host.current()
+    workspace = perimeter.workspace
     is_judged = any(is_within(path, workspace) for path in perimeter.judged)
     roots = [root for root in perimeter.git_roots if not is_within(root, workspace)]
     if not is_judged and not roots:
@@ -73,15 +73,15 @@ def judged_scope_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> Ju
     agents_own = [name for each in perimeter.presets for name in PRESETS[each].protects.split()]
     judged = [name for name in agents_own if f"{workspace}/{name}" in perimeter.judged]
     return JudgedScope(
-        workspace,
-        [workspace, *roots] if is_judged else roots,
-        [workspace, *above],
-        perimeter.home,
-        own_configs(host),
-        " ".join([*STARTUP_FILES.split(), *judged]),
-        [perimeter.state_folder, parent_of(perimeter.private_cache)],
-        denied_in_work_tree(perimeter, disk),
-        not has_mounts,
+        workspace=workspace,
+        roots=[workspace, *roots] if is_judged else roots,
+        tops=[workspace, *above],
+        home=perimeter.home,
+        configs=own_configs(Host.current()),
+        startup=" ".join([*STARTUP_FILES.split(), *judged]),
+        cercos_own=[perimeter.state_folder, parent_of(perimeter.private_cache)],
+        denied=denied_in_work_tree(perimeter, disk),
+        is_home_moved=not has_mounts,
     )
 
 
@@ -96,7 +96,7 @@ class StampingTree(DiskTree):
 
     def __init__(self, *, is_contested: bool, may_unlock: Callable[[str], bool] = bool) -> None:
         super().__init__(is_contested=is_contested)
-        self.may_unlock = may_unlock
+        self._may_unlock = may_unlock
         self.stamps: dict[str, Stamp] = {}
         self._taken: dict[str, Stamp] = {}
 
@@ -133,11 +133,12 @@ class StampingTree(DiskTree):
         return self.disk.names(folder)
 
     def _unlock(self, top: str) -> None:
-        """Otherwise it could hide a file until a later run takes that for the person's."""
-        if self.may_unlock(top) and not os.access(top, os.R_OK | os.X_OK):
+        """Open up a locked folder, which could hide a file until a later run adopts it."""
+        if self._may_unlock(top) and not os.access(top, os.R_OK | os.X_OK):
             with contextlib.suppress(OSError), open_folder(top) as fd:
                 unlock(fd)
-                self.disk, self.stamps[top] = Disk(), None
+                self.disk = Disk()
+                self.stamps[top] = None
 
     def present(self, folder: str, names: frozenset[str]) -> Collection[str]:
         self._stamp(folder)
@@ -160,7 +161,8 @@ class StampingTree(DiskTree):
 
 class Sites:
     def __init__(self, judged_scope: JudgedScope, state_folder: str) -> None:
-        self.finder, self.person = RepositoryFinder(), UserSettings("", ())
+        self.finder = RepositoryFinder()
+        self.person = UserSettings("", ())
         self.by_folder: dict[str, Site] = {}
         self._judged_scope = judged_scope
         self._saved = f"{kept_folder_in(state_folder, judged_scope.workspace)}/survey"
@@ -180,11 +182,13 @@ class Sites:
 
     def notice(self, events: Events) -> None:
         self.finder.notice(events)
-        paths, telling = {path for path, _ in events}, names_of_interest(self.person)
+        paths = {path for path, _ in events}
+        of_interest = names_of_interest(self.person)
         for path in list(paths):
             # Most of what happens at the top of a work tree is of no interest.
-            is_at_top = (folder := parent_of(path)) in self.by_folder and not _is_in_git(folder)
-            if not is_at_top or name_of(path).lower() in telling:
+            folder = parent_of(path)
+            is_at_top = folder in self.by_folder and not _is_in_git(folder)
+            if not is_at_top or name_of(path).lower() in of_interest:
                 paths.add(folder)
         self._poll(
             f for f, site in self.by_folder.items() if not site.stamps.keys().isdisjoint(paths)
@@ -196,7 +200,7 @@ class Sites:
         self._poll(self.by_folder)
 
     def set_alarms(self, watch: Watch) -> None:
-        """A `poll` must follow, for what changed before."""
+        """Have any change to a site's files stir the watch. Then `poll` for earlier ones."""
         while self._without_alarms and not watch.is_full:
             folder = self._without_alarms.pop()
             site = self.by_folder.get(folder)
@@ -214,7 +218,7 @@ class Sites:
         return finder.is_watched and not (self._stale or self._without_alarms or finder.closed)
 
     def poll_some(self) -> None:
-        """For changes of which inotify says nothing, such as a write to a mapped file."""
+        """Check the next few sites for changes that make no event, as a write to a mapping."""
         self._round = self._round or list(self.by_folder)
         chosen, count = [], 0
         while self._round and count < _STAMPS_A_TICK:
@@ -227,43 +231,46 @@ class Sites:
         sites = self.by_folder
         self._stale.update([each for each in folders if have_changed(sites[each].stamps.items())])
 
-    def doubt(self, folders: Iterable[str]) -> None:
+    def among(self, folders: Iterable[str]) -> Iterator[tuple[str, Site]]:
+        """Those of these folders that are still sites."""
+        return ((folder, self.by_folder[folder]) for folder in folders if folder in self.by_folder)
+
+    def invalidate(self, folders: Iterable[str]) -> None:
+        """Have the next `refresh` take these inventories again."""
         self._stale.update(folders)
 
-    def person_has_changed(self) -> bool:
-        if not have_changed(self._own_stamps.items()):
-            return False
-        earlier = self.person
-        self._read_person()
-        if self.person != earlier:
-            self._stale.update(self.by_folder)
-        return self.person != earlier
+    def refresh_person(self) -> None:
+        """Read the person's own configs again if they changed. They apply to every site."""
+        if have_changed(self._own_stamps.items()):
+            earlier = self.person
+            self._read_person()
+            if self.person != earlier:
+                self._stale.update(self.by_folder)
 
     def _read_person(self) -> None:
-        judged_scope, tree = self._judged_scope, StampingTree(is_contested=False)
-        person = read_person(judged_scope.configs, judged_scope.home, tree, judged_scope.startup)[0]
-        self.person = person._replace(
-            places=SearchedFolders(
-                judged_scope.roots, judged_scope.cercos_own, judged_scope.is_home_moved
-            )
-        )
+        scope = self._judged_scope
+        tree = StampingTree(is_contested=False)
+        person, _ = read_person(scope.configs, scope.home, tree, scope.startup)
+        places = SearchedFolders(scope.roots, scope.cercos_own, scope.is_home_moved)
+        self.person = person._replace(places=places)
         self._own_stamps = tree.stamps
         self._without_alarms.add("")
 
     def refresh(self, tree: StampingTree) -> list[str]:
-        """Returns the sites that were looked at again, or are gone."""
+        """Take the new and stale inventories. Returns those sites, and the ones that are gone."""
         sites, wanted = self.by_folder, self.finder.sites.union(self._judged_scope.tops)
         if not self._stale and wanted == sites.keys():
             return []
         gone = sites.keys() - wanted
-        todo, self._stale = (wanted - sites.keys()) | (self._stale & wanted), set()
+        todo = (wanted - sites.keys()) | (self._stale & wanted)
+        self._stale = set()
         # A git folder that a work tree leads to has been seen with it.
         todo |= {folder for folder, site in sites.items() if not site.stamps} & wanted
         for folder in (*gone, *todo):
             sites.pop(folder, None)
         done = list(gone)
         for folder in (each for each in todo if not _is_in_git(each)):
-            sites[folder] = self._take(folder, tree)
+            sites[folder] = self._take_inventory(folder, tree)
             done.append(folder)
         inner = [each for each in todo if _is_in_git(each)]
         seen = (
@@ -273,13 +280,13 @@ class Sites:
             if folder in seen and not os.path.lexists(f"{folder}/.git"):
                 sites[folder] = Site({}, {}, {})
             else:
-                sites[folder] = self._take(folder, tree)
+                sites[folder] = self._take_inventory(folder, tree)
                 done.append(folder)
         self._has_news = True
         self._without_alarms = (self._without_alarms | todo) - gone
         return done
 
-    def _take(self, folder: str, tree: StampingTree) -> Site:
+    def _take_inventory(self, folder: str, tree: StampingTree) -> Site:
         if is_too_deep(folder) and not os.path.islink(folder):
             return _deep_site(folder)
         tree.stamps = {}
@@ -329,8 +336,10 @@ class Sites:
 
 
 def note_what_would_run(perimeter: Perimeter) -> None:
-    """For a checkpoint that no sandbox takes, and so no guard. An undo brings back only these
-    versions of hooks, scripts and start-up files unjudged."""
+    """Record the hooks, scripts and start-up files, for a checkpoint that is taken with no guard.
+
+    An undo brings back only such recorded versions without judging them.
+    """
     if judged_scope := judged_scope_of(perimeter, Disk(), has_mounts=True):
         sites = Sites(judged_scope, perimeter.state_folder)
         sites.begin()
@@ -344,10 +353,10 @@ def note_what_would_run(perimeter: Perimeter) -> None:
 
 def _deep_site(folder: str) -> Site:
     """Nothing in it is watched, so its stamp has it looked at whenever a command ends."""
-    if (mark := fingerprint_of_deep_folder(folder)) is None:
+    if (fingerprint := fingerprint_of_deep_folder(folder)) is None:
         return Site({}, {}, {folder: None})
     item = Item(folder, "deep", folder, parent_of(folder), "")
-    return Site({folder: item}, {folder: Version("other", mark)}, {folder: None})
+    return Site({folder: item}, {folder: Version("other", fingerprint)}, {folder: None})
 
 
 def _is_in_git(folder: str) -> bool:

@@ -1,4 +1,4 @@
-"""Detects a git command that would replace a held version with its stand-in in the index.
+"""Detects a git command that would stage or commit a stand-in, in spite of the marks.
 
 Where commands see the stand-in, the held version is only in the index. `git add --renormalize` or
 `git reset HEAD~` would drop it there, and the next commit would revert it without a word.
@@ -7,27 +7,91 @@ A checkout of the earlier version writes just the same index, and need not touch
 the command line tells the two apart.
 """
 
-from collections.abc import Mapping
+import os
+import sys
+from collections.abc import Collection
 
-from cerco.core.git.index_marks import differences
-from cerco.core.linux.git_command import git_command_of
-from cerco.core.linux.guard.partial_checkout import read_index
+from cerco.core.git.index_marks import differences, indexes_of
+from cerco.core.host.disk import Disk
+from cerco.core.judge.git_history import blob_names
+from cerco.core.judge.verdict import HELD_CONFLICT, Version
+from cerco.core.linux.git_command import git_command_of, parent_of_process
+from cerco.core.linux.guard.holding import is_blank
+from cerco.core.linux.guard.marks import Marks
+from cerco.core.linux.guard.partial_checkout import committed, read_index, snapshot_of
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
-def dropped_by(pid: int, git_folder: str, blobs: Mapping[bytes, set[bytes]]) -> bytes | None:
-    """The name of an entry whose blob the next index loses, while its file stays as it is."""
-    try:
-        # `git stash` runs such commands on its way, and then puts the work tree right.
-        is_stashing = git_command_of(_parent_of(pid))[0] == "stash"
-        if is_stashing or not leaves_work_tree(git_command_of(pid)):
-            return None
-    except OSError:
+_INDEX_OF_COMMIT = "next-index-"
+
+
+def staged_conflict(marks: Marks) -> str | None:
+    """A path at which a next index has the stand-in for a conflict."""
+    blobs = blob_names(Version("file", HELD_CONFLICT))
+    for folder, path in marks.conflicts.items():
+        old, new = read_index(folder), read_index(folder, "index.lock")
+        if any(new.count(blob) > old.count(blob) for blob in blobs):
+            return path
+    return None
+
+
+def committed_stand_in(marks: Marks, shown: Collection[str], pid: int) -> str | None:
+    """A path at which `git commit PATH` would change a file to its stand-in. It reads the files
+    anew, into an index of its own that is never renamed, so the commit can only be refused."""
+    if git_command_of(pid)[0] != "commit":
         return None
-    indexes = read_index(git_folder), read_index(git_folder, "index.lock")
-    for name, earlier, later in differences(git_folder, *indexes):
-        held = blobs.get(name, ())
-        if earlier and earlier.blob in held and not (later and later.blob in held):
-            return name
+    for folder in set(marks.brought.values()):
+        unshown = marks.unshown(folder, shown)
+        if not unshown:
+            continue
+        for index in (each for each in Disk().names(folder) if each.startswith(_INDEX_OF_COMMIT)):
+            now, new = snapshot_of(folder), read_index(folder, index)
+            for name, staged, later in differences(folder, now.index_file, new):
+                if name in unshown and later and later.has_status:
+                    kept = (staged and staged.blob, committed(folder, now.head, name))
+                    if later.blob not in kept:
+                        return unshown[name][0].path
+    return None
+
+
+def lost_from_next_index(
+    marks: Marks, shown: Collection[str], git_folder: str, pid: int
+) -> str | None:
+    """A path for which this process's next index drops the held version, or adds its blank."""
+    if blank := _added_blank(marks, shown, git_folder, pid):
+        return blank
+    unshown = marks.unshown(git_folder, shown)
+    # `git stash` runs such commands on its way, and then puts the work tree right.
+    if not unshown or git_command_of(parent_of_process(pid))[0] == "stash":
+        return None
+    if not leaves_work_tree(git_command_of(pid)):
+        return None
+    old, new = read_index(git_folder), read_index(git_folder, "index.lock")
+    for name, earlier, later in differences(git_folder, old, new):
+        if name in unshown:
+            held, version = unshown[name]
+            blobs = blob_names(version)
+            if earlier and earlier.blob in blobs and not (later and later.blob in blobs):
+                return held.path
+    return None
+
+
+def _added_blank(marks: Marks, shown: Collection[str], git_folder: str, pid: int) -> str | None:
+    """Git can come between a blank's arrival and its withdrawal."""
+    blanks = [each for each in marks.changes.all() if is_blank(each) and each.path not in shown]
+    if not blanks or git_command_of(pid)[0] not in ("add", "stage", "update-index"):
+        return None
+    old, new = read_index(git_folder), read_index(git_folder, "index.lock")
+    for held in blanks:
+        blobs = blob_names(Version("file", os.fsencode(held.left or "")))
+        names = dict(indexes_of(held.path, Disk()))
+        if git_folder in names and any(blob in new for blob in blobs):
+            for name, earlier, later in differences(git_folder, old, new):
+                is_added = later and later.blob in blobs - {earlier and earlier.blob}
+                if name == names[git_folder] and is_added:
+                    return held.path
     return None
 
 
@@ -54,8 +118,3 @@ def leaves_work_tree(git_command: list[str]) -> bool:
         case "read-tree":
             return not has("", "u")
     return command in ("add", "stage", "update-index")
-
-
-def _parent_of(pid: int) -> int:
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[1])

@@ -55,8 +55,10 @@ class StandIns:
             if (stand_in := DiskTree().version(held.path)) and stand_in.kind != "other":
                 kind = stat.S_IFLNK if stand_in.kind == "link" else stat.S_IFREG
                 self._changes.add(held._replace(away_mode=kind | stand_in.mode))
-                self.patcher, self._may_be_away = pid, True
-                self._made_way[held.path], self._last[held.path] = held, (stand_in, math.inf)
+                self.patcher = pid
+                self._may_be_away = True
+                self._made_way[held.path] = held
+                self._last[held.path] = (stand_in, math.inf)
                 remove_stand_in(held)
 
     def is_being_patched(self, path: str, version: Version) -> bool:
@@ -65,16 +67,19 @@ class StandIns:
         return held is not None and self._is_patching and version_of(held) == version
 
     def put_back(self) -> bool:
-        """Those that have made way, unless git still needs that. Returns whether any had."""
+        """Put back the stand-ins that made way, once git is done. Returns whether any had."""
         if not self._may_be_away or self._is_patching:
             return False
         had_any = bool(self._made_way)
-        self.patcher, self._may_be_away, self._made_way = None, False, {}
+        self.patcher = None
+        self._may_be_away = False
+        self._made_way = {}
         now = time.monotonic()
         self._last = {path: (each, min(at, now)) for path, (each, at) in self._last.items()}
         for held in self._changes.all():
             if stand_in := held.stand_in_that_is_away:
-                had_any, self._last[held.path] = True, (stand_in, now)
+                had_any = True
+                self._last[held.path] = (stand_in, now)
                 self._return(held, stand_in)
         return had_any
 
@@ -95,7 +100,7 @@ class StandIns:
 
 
 def _next_patch(git_folder: str) -> bytes:
-    """The one after that which `git am` has just applied. Empty if there is none."""
+    """The patch that `git am` will apply next. It is empty if there is none."""
     try:
         applied = int(read_small(f"{git_folder}/rebase-apply/next", 32))
         return read_small(f"{git_folder}/rebase-apply/{applied + 1:04}", _LARGEST_PATCH)

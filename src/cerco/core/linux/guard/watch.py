@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import select
@@ -35,13 +36,12 @@ class Watch:
         self._alarms: set[int] = set()
         self.count = 0  # of the watches that were ever added
         self.has_stirred = True  # set by any event or alarm, for the caller to clear
-        self.fd: int | None
-        try:
+        self.fd: int | None = None
+        self._most = 8192
+        with contextlib.suppress(OSError):
             self.fd = libc("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
             with open("/proc/sys/fs/inotify/max_user_watches", "rb") as limit:
                 self._most = int(limit.read()) // 2  # the person's editor needs some too
-        except OSError:
-            self.fd, self._most = getattr(self, "fd", None), 8192
         self._unread = select.poll()
         if self.fd is not None:
             self._unread.register(self.fd, select.POLLIN)
@@ -51,7 +51,7 @@ class Watch:
         return self.fd is None or len(self._paths) + len(self._alarms) >= self._most
 
     def add(self, path: str, *, is_urgent: bool = False) -> bool:
-        """Whether it is watched now. An urgent one may take from the editor's share."""
+        """Returns whether the path is watched now. An urgent watch may take the editor's share."""
         if self.fd is None or (self.is_full and not is_urgent):
             return False
         try:
@@ -60,7 +60,8 @@ class Watch:
             if error.errno == errno.ENOSPC:
                 self._most = len(self._paths)
             return False
-        self.count += number not in self._paths
+        if number not in self._paths:
+            self.count += 1
         self._paths[number] = path
         return True
 
@@ -91,7 +92,8 @@ class Watch:
             if self.fd is None or not self._unread.poll(0):
                 return found
             data = os.read(self.fd, 1 << 16)
-            at, self.has_stirred = 0, True
+            self.has_stirred = True
+            at = 0
             while at < len(data):
                 number, mask, _, size = _HEADER.unpack_from(data, at)
                 at += _HEADER.size + size
