@@ -47,7 +47,8 @@ def test_a_change_to_the_config_on_the_host_lets_in_only_what_it_names(mounted):
     d = mounted
     d.git("config", "core.hooksPath", "tools")
     d.write("scripts/tidy.sh", "cat\n")
-    process = d.background("read go")
+    # While a command waits in `open`, the guard cannot prove that the hook is the host's.
+    process = d.background("mkfifo pipe; : > pipe & read go")
     process.send_signal(signal.SIGSTOP)  # so that the guard sees both changes in one look
     hook = d.write("tools/pre-commit")
     d.git("config", "filter.tidy.clean", "sh scripts/tidy.sh")
