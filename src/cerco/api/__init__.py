@@ -1,1 +1,5 @@
-"""The public `Sandbox`: picks a backend, wires the parts below it, and owns their lifetime."""
+"""The ways into a sandbox, and the `Session` that joins the packages below. Start in `session.py`.
+
+A command reaches a session from the library (`sync`, `aio`, then `execution` or `background`), from
+`cerco run` (`attached`), or through the keeper of a named sandbox (`named`).
+"""

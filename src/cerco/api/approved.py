@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class ApprovedAccess:
+    """Owns a sandbox's launch, and the grants that a person has approved on top of its policy."""
+
     def __init__(
         self, run: str, workspace: str, options: Options, host: Host, prove: Callable[[str], None]
     ) -> None:
@@ -43,9 +45,9 @@ class ApprovedAccess:
         self._granted: list[Grant] = []  # in force
         self._waiting: list[Grant] = []  # for the launch's replacement
         self._unused: list[Grant] = []  # of those in force, the ones for the next command only
-        self._has_too_much = False  # whether the launch still holds a grant that is used up
-        self._late: list[Denial] = []
-        self._launches = 0
+        self._holds_spent_grant = False  # if so, the launch must be replaced
+        self._late_denials: list[Denial] = []
+        self._launch_count = 0
         self.launch: Launch  # from `start` on
         self.on_restart: Callable[[Launch, Launch], None] | None = None  # gets the old and the new
 
@@ -54,7 +56,8 @@ class ApprovedAccess:
     ) -> Perimeter:
         # A person approved a real path. If a link has come since, the grant has lapsed.
         grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
-        options, extra = self._options, [_as_source(grants)] if grants else []
+        options = self._options
+        extra = [_as_source(grants)] if grants else []
         if options.spec:
             from cerco.core.policy.loader.disposable import load_disposable
 
@@ -80,14 +83,14 @@ class ApprovedAccess:
         events: EventSink,
         overlay: Overlay | None,
     ) -> None:
-        """`approved` is for the first command only."""
+        """Starts the first launch. The `approved` grants are for its first command only."""
         self._events, self._overlay = events, overlay
         if not approved or not self._try_start(approved):
             self._start(policy, disk, [])
         self._options = self._options._replace(backend=self.launch.backend)
 
     def apply(self, grant: Grant) -> bool:
-        """False if it waits for the next command. Raises CercoError if it cannot be had at all."""
+        """Returns False if the grant waits for the next command. Raises if it can never apply."""
         with self.lock:
             if self.is_closed:
                 raise SandboxError("the sandbox has ended")
@@ -104,7 +107,7 @@ class ApprovedAccess:
                 raise SandboxError("a workspace under review takes no grant; start a new sandbox")
             can_wait = self._options.keeps_running and not self._options.review
             try:
-                if self._take_in([grant]):
+                if self._add_to_running([grant]):
                     return True
             except PolicyError:  # somebody is editing it, perhaps
                 if not can_wait:
@@ -115,15 +118,15 @@ class ApprovedAccess:
             return False
 
     def ready_launch(self, *, tells_of_delay: bool = True) -> Launch:
-        """The launch, replaced first if its grants call for that. Call it with the lock held."""
-        if self.is_closed or not (self._waiting or self._has_too_much):
+        """Returns the launch, after replacing it if its grants need that. Hold the lock."""
+        if self.is_closed or not (self._waiting or self._holds_spent_grant):
             return self.launch
-        self.upcoming_policy()  # a mistake in it must not cost the launch
-        if self._has_too_much:
+        self.upcoming_policy()  # if the policy has a mistake, this raises while the launch lives
+        if self._holds_spent_grant:
             if not self.launch.is_idle():
                 say("a request for one command is used up, which ends the running processes")
             self.restart()
-        elif self._take_in(self._waiting):
+        elif self._add_to_running(self._waiting):
             self._waiting = []
         elif self.launch.is_idle():
             self.restart()
@@ -132,32 +135,32 @@ class ApprovedAccess:
         return self.launch
 
     def use_grants_for_once(self) -> Callable[[], None] | None:
-        """For a command that is about to start. Returns what to call when it has ended."""
+        """Gives the one-time grants to the next command. Returns what to call at its end."""
         used, self._unused = self._unused, []
         return (lambda: self._revoke(used)) if used and self._options.keeps_running else None
 
     def upcoming_policy(self) -> Perimeter:
-        """What the next command will be judged by."""
+        """Returns the policy by which the next command will be judged."""
         with self.lock:
-            if not self._waiting and not self._has_too_much:
+            if not self._waiting and not self._holds_spent_grant:
                 return self.launch.policy
             return self.load(Disk(), [*self._granted, *self._waiting])
 
     def restart(self) -> None:
         """Replace the launch. Its grants carry over."""
         with self.lock:
-            self._late += self.launch.close()
+            self._late_denials += self.launch.close()
             if not self._waiting or not self._try_start(self._waiting):
                 disk = Disk()
                 self._start(self.load(disk, self._granted), disk, self._granted)
-            self._waiting, self._has_too_much = [], False
+            self._waiting, self._holds_spent_grant = [], False
 
     def close(self) -> list[Denial]:
-        """Returns what the guard undid with no command left to tell."""
+        """Returns what the guard undid when no command was left to report it."""
         self.is_closed = True
-        if self._launches:
-            self._late += self.launch.close()
-        late, self._late = self._late, []
+        if self._launch_count:
+            self._late_denials += self.launch.close()
+        late, self._late_denials = self._late_denials, []
         return late
 
     def _revoke(self, used: list[Grant]) -> None:
@@ -165,28 +168,32 @@ class ApprovedAccess:
             rest = list(self._granted)
             for grant in used:
                 rest.remove(grant)
-            self._granted, is_done = rest, self.is_closed
+            self._granted = rest
+            is_done = self.is_closed
             # A launch that was started with a host keeps it, and so does one that fails to change.
             if not is_done and not any(grant.is_network for grant in used):
                 with contextlib.suppress(CercoError):
                     is_done = self._change_to(rest)
-            self._has_too_much |= not is_done
+            if not is_done:
+                self._holds_spent_grant = True
 
-    def _take_in(self, more: list[Grant]) -> bool:
-        if is_done := self._change_to([*self._granted, *more]):
+    def _add_to_running(self, more: list[Grant]) -> bool:
+        is_done = self._change_to([*self._granted, *more])
+        if is_done:
             self._unused += [grant for grant in more if grant.scope == "once"]
         return is_done
 
     def _change_to(self, grants: list[Grant]) -> bool:
-        """Whether the running launch now has exactly these."""
+        """Gives the running launch exactly these grants. Returns False if it cannot take them."""
         instance = self.launch.instance
         if instance.change_files is None:
             return False
         # Pausing also puts protected files right, so that none of the agent's is read as policy.
         instance.pause()
         try:
-            policy = self.load(disk := Disk(), grants)
-            if not self.launch.follow(policy, self._enforced(policy, disk, grants), disk):
+            disk = Disk()
+            policy = self.load(disk, grants)
+            if not self.launch.change_files(policy, self._enforced(policy, disk, grants), disk):
                 return False
         finally:
             with contextlib.suppress(SandboxError):
@@ -195,7 +202,7 @@ class ApprovedAccess:
         return True
 
     def _try_start(self, more: Sequence[Grant]) -> bool:
-        """False if the backend cannot enforce these grants."""
+        """Starts a launch with these grants too. Returns False if the backend refuses them."""
         disk, grants = Disk(), [*self._granted, *more]
         try:
             self._start(self.load(disk, grants), disk, grants)
@@ -212,7 +219,7 @@ class ApprovedAccess:
 
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
         enforced = self._enforced(policy, disk, grants)
-        name = f"{self._run}-{self._launches + 1}" if self._launches else self._run
+        name = f"{self._run}-{self._launch_count + 1}" if self._launch_count else self._run
         launch = self._new_launch(name, policy, enforced, disk)
         try:
             if self.on_restart:
@@ -221,9 +228,9 @@ class ApprovedAccess:
             launch.close()
             raise
         self.launch = launch
-        self._launches += 1
+        self._launch_count += 1
         if self.is_closed:
-            self._late += self.launch.close()
+            self._late_denials += self.launch.close()
         for target in self._hosts_for_once.copy():
             with contextlib.suppress(SandboxError):
                 self.launch.allow_host(target, once=True)

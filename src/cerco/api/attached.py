@@ -5,14 +5,21 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Sequence
 
-from cerco.api.attach_target import AttachTarget, Outcome
 from cerco.api.relay import Stdio
-from cerco.api.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
-from cerco.core.backend import Event
+from cerco.api.status import (
+    FAILED_STATUS,
+    GRACE_SECONDS,
+    KILL_SECONDS,
+    TIMEOUT_STATUS,
+    Outcome,
+    exit_status,
+)
+from cerco.core.backend import Command, Event
 from cerco.core.denials import Denial, without_duplicates
 from cerco.core.host import waiting
-from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
 from cerco.errors import SandboxError
 
 if sys.platform == "win32":
@@ -34,23 +41,39 @@ _TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
+class AttachTarget(Protocol):
+    """Where the command runs: a sandbox made for it, or one that was running already."""
+
+    timeout: float | None
+    terminal: int | None  # the master side of the command's terminal, if it has one
+    terminal_grants: Sequence[str]
+
+    def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command: ...
+
+    def pause(self) -> None:
+        """Is called just before this process stops, as for Ctrl-Z."""
+
+    def resume(self) -> None: ...
+
+    def leave(self, stdio: Stdio) -> Sequence[Denial]:
+        """Ends the command if it still runs. Returns the denials that it did not report."""
+
+    def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:
+        """Returns a denial for each hidden path that the end of the output complains of."""
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None: ...
+
+
 def run_attached(target: AttachTarget) -> Outcome:
-    """Only for a program's main thread, as it takes over the signals."""
-    stdio, terminal, attached = Stdio(target.terminal_grants), None, None
+    """Runs the target's command to its end. It takes over the signals, so needs the main thread."""
+    stdio = Stdio(target.terminal_grants)
+    terminal = attached = error = interrupt = None
     denials: list[Denial] = []
-    status, error, interrupt, event = 125, None, None, Event("exited")
+    status, event = FAILED_STATUS, Event("exited")
     try:
         wakeups = _catch_signals()
-        is_terminal = [target.terminal is not None and os.isatty(fd) for fd in range(3)]
-        for fd in range(3):
-            stdio.add_terminal() if is_terminal[fd] else stdio.add_relayed(fd)
-        if target.terminal is not None:
-            from cerco.api.terminal import Terminal
-
-            master = os.dup(target.terminal)
-            is_wanted = is_terminal[0] and is_terminal[1]
-            terminal = Terminal(master, is_terminal, stdio.filter_for, is_wanted=is_wanted)
-        attached = _Attached(target, stdio, terminal)
+        terminal = _connect_streams(stdio, target.terminal)
+        attached = _AttachedCommand(target, stdio, terminal)
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
         denials += event.denials
@@ -69,17 +92,33 @@ def run_attached(target: AttachTarget) -> Outcome:
         if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     limit_hit = "timeout" if attached and attached.timed_out else event.limit_hit
-    status = 125 if error else status
+    status = FAILED_STATUS if error else status
     stdio.tell_what_was_dropped()
     if status and not (error or limit_hit):
         outputs = [*stdio.last_words(), terminal.last_words if terminal else b""]
         denials += without_duplicates(target.explain(outputs), denials)
     target.note_exit(status, limit_hit)
-    return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
+    return Outcome(status, denials, limit_hit, error, interrupt, event.cpu_time, event.peak_memory)
+
+
+def _connect_streams(stdio: Stdio, master: int | None) -> Terminal | None:
+    """Gives the command its own terminal for each stream that is one here, and relays the rest."""
+    is_terminal = [master is not None and os.isatty(fd) for fd in range(3)]
+    for fd in range(3):
+        if is_terminal[fd]:
+            stdio.add_terminal()
+        else:
+            stdio.add_relayed(fd)
+    if master is None:
+        return None
+    from cerco.api.terminal import Terminal
+
+    is_wanted = is_terminal[0] and is_terminal[1]
+    return Terminal(os.dup(master), is_terminal, stdio.filter_for, is_wanted=is_wanted)
 
 
 def _catch_signals() -> int:
-    """A descriptor from which each signal's number can be read."""
+    """Returns a descriptor from which the number of each caught signal can be read."""
     read, write = os.pipe()
     os.set_blocking(read, False)
     os.set_blocking(write, False)
@@ -90,7 +129,9 @@ def _catch_signals() -> int:
     return read
 
 
-class _Attached:
+class _AttachedCommand:
+    """Starts the command, and passes signals, keys and job control on to it until it ends."""
+
     def __init__(self, target: AttachTarget, stdio: Stdio, terminal: Terminal | None) -> None:
         self._target, self._terminal = target, terminal
         self.timed_out = self.is_cut_short = self._is_killed = self._got_interrupt = False

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from cerco.api.session import Session
+from cerco.api.session import NOT_OWNER, Session
 from cerco.core.denials import Denial
 from cerco.core.git.checkouts import git_folder_of, shared_data
 from cerco.core.host.disk import Disk
@@ -28,17 +28,17 @@ _LARGEST_EXCLUDES = 1 << 20
 
 class DisposableSession(Session):
     @property
-    def _own(self) -> DisposableInstance:
+    def _disposable(self) -> DisposableInstance:
         assert isinstance(self.instance, DisposableInstance)
         return self.instance
 
     @property
     def folder(self) -> str:
-        image = self._asked.image
-        return (image and image.folder) or self._own.view.workspace
+        image = self._spec.image
+        return (image and image.folder) or self._disposable.view.workspace
 
     @property
-    def _asked(self) -> DisposableSpec:
+    def _spec(self) -> DisposableSpec:
         assert self._options.spec is not None
         return self._options.spec
 
@@ -51,12 +51,12 @@ class DisposableSession(Session):
 
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
         """What an image lacks is not hidden, and no grant would be the fix."""
-        return [] if self._asked.image else super().explain_failure(outputs, cwd)
+        return [] if self._spec.image else super().explain_failure(outputs, cwd)
 
     def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
-        if not self._asked.has_accounts:
+        if not self._spec.has_accounts:
             return super()._as_account(name, variables)
-        is_own = not name or (self._asked.as_root and name in ("root", "0"))
+        is_own = not name or (self._spec.as_root and name in ("root", "0"))
         if not is_own:
             # The init adds the account's own, and no other may use the caches in this home.
             home = variables.get(b"HOME", b"\0") + b"/"
@@ -65,14 +65,14 @@ class DisposableSession(Session):
                 variables.pop(each, None)
             if java := variables.get(b"JAVA_TOOL_OPTIONS"):
                 variables[b"JAVA_TOOL_OPTIONS"] = re.sub(rb'"-Duser\.home=[^"]*"', b"", java)
-        return os.fsencode(name or ("0" if self._asked.as_root else ""))
+        return os.fsencode(name or ("0" if self._spec.as_root else ""))
 
     def changes(self) -> "Changes":
         from cerco.undo.disposable import Folders, read_changes
 
-        perimeter, own, disk = self.perimeter, self._own, Disk()
-        workspace, folders = perimeter.workspace, None
-
+        perimeter, own, disk = self.perimeter, self._disposable, Disk()
+        workspace = perimeter.workspace
+        folders = None
         if own.view.workspace in own.view.layers:
             git, excludes = git_folder_of(workspace, disk), b""
             if data := shared_data(workspace, disk) or git:
@@ -81,25 +81,25 @@ class DisposableSession(Session):
             upper = own.storage.upper(own.view.workspace)
             folders = Folders(upper, workspace, perimeter.rules, git, excludes)
         with self._held_still():
-            if not self._asked.has_accounts:
+            if not self._spec.has_accounts:
                 return read_changes(self.run_id, folders, opened_up)
             from cerco.core.linux.disposable.accounts import call_as_owner
 
             return call_as_owner(read_changes, self.run_id, folders, opened_up)
 
     def fork(self) -> "DisposableSession":
-        own = self._own
+        own = self._disposable
         with self._held_still():
-            asked = self._asked._replace(copy_of=own.storage.written)
-            perimeter = self.perimeter._replace(disposable=asked)
+            spec = self._spec._replace(copy_of=own.storage.written)
+            perimeter = self.perimeter._replace(disposable=spec)
             if network := perimeter.network:  # a port on the host can lead to only one of them
                 perimeter = perimeter._replace(network=network._replace(publish=()))
             options = self._options._replace(
-                workspace=perimeter.workspace, spec=asked, perimeter=perimeter
+                workspace=perimeter.workspace, spec=spec, perimeter=perimeter
             )
             other = DisposableSession(options, host=self._host)
             try:
-                _copy_memory_folders(asked, own, other._own)
+                _copy_memory_folders(spec, own, other._disposable)
             except BaseException as error:
                 other.close()
                 if isinstance(error, OSError):
@@ -111,9 +111,9 @@ class DisposableSession(Session):
     def _held_still(self) -> Iterator[None]:
         """No command starts or runs meanwhile, and the files are not removed."""
         if os.getpid() != self._owner:
-            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+            raise SandboxError(NOT_OWNER)
         with self._access.lock:
-            own = self._own
+            own = self._disposable
             own.pause()
             try:
                 with own.storage.replacer.lock:
@@ -126,7 +126,7 @@ class DisposableSession(Session):
 
 
 def _copy_memory_folders(
-    asked: DisposableSpec, origin: DisposableInstance, fork: DisposableInstance
+    spec: DisposableSpec, origin: DisposableInstance, fork: DisposableInstance
 ) -> None:
     assert origin.storage.view is not None and fork.storage.view is not None
     for path in (mount.path for mount in origin.view.mounts if mount.action == "tmpfs"):
@@ -134,4 +134,4 @@ def _copy_memory_folders(
             open_folder(path, root=origin.storage.view.root) as source,
             open_folder(path, root=fork.storage.view.root) as target,
         ):
-            copy_written(asked, source, target)
+            copy_written(spec, source, target)

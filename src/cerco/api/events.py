@@ -67,7 +67,7 @@ class SandboxEvents:
         return self.request_handler().ask(target)
 
     def request_handler(self) -> RequestHandler:
-        """Most runs make no request, so it is opened for the first."""
+        """Creates the handler on first use, since most runs make no request."""
         from cerco.requests.handler import RequestContext, RequestHandler
 
         options, recorder = self._options, self._recorder

@@ -6,8 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 from cerco.api import file_worker
+from cerco.api.options import FILE_WORKER
 from cerco.api.result import Result
-from cerco.api.status import FILE_WORKER
 from cerco.core.host import bytecode, runtime
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable
@@ -22,7 +22,7 @@ class Failure(NamedTuple):
 
 
 def command(verb: str, path: str, *details: int | str) -> list[str]:
-    """`file_worker` has the verbs."""
+    """Returns the command that runs one of `file_worker`'s verbs."""
     return [FILE_WORKER, verb, path, *map(str, details)]
 
 

@@ -76,7 +76,7 @@ class Launch:
         overlay: Overlay | None,
         hosts_for_once: list[str],
     ) -> None:
-        """`hosts_for_once` are approved for one connection each, from whichever launch."""
+        """Each of `hosts_for_once` is approved for one connection. All launches share it."""
         self.backend, self._options, self._host, self._events = backend, options, host, events
         self._overlay, self._hosts_for_once = overlay, hosts_for_once
         self._networking: Networking | None = None
@@ -90,7 +90,7 @@ class Launch:
     def start(self, name: str, policy: Perimeter, enforced: Perimeter, disk: Disk) -> None:
         """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
         options, backend = self._options, registry.backend_named(self.backend)
-        self.policy, self.digest = policy, policy_digest(policy)
+        self.set_policy(policy)
         plan, enforced = accepted_plan(self.backend, options, enforced, disk, self._overlay)
         self._enforced = enforced
         self._broker = broker = self._git_broker(enforced)
@@ -105,7 +105,7 @@ class Launch:
             if enforced.network or options.mode != "enforce":
                 self._networking = self._new_networking(network, logins)
                 undo.callback(self._networking.close)
-                extras = self._networking.complete(extras, backend.proxy_ports)
+                extras = self._networking.with_proxy(extras, backend.proxy_ports)
             files = {**extras.files, **options.files, **(broker.files() if broker else {})}
             extras = extras._replace(files=files)
             self.instance = plan.launch(name, terminal=options.has_terminal, extras=extras)
@@ -120,7 +120,7 @@ class Launch:
         """Join the proxy to the new instance, and lead its commands there and to git's helpers."""
         instance, broker = self.instance, self._broker
         added = self._networking.attach(instance) if self._networking else {}
-        self._tell_of_moved_ports()
+        self._check_moved_ports()
         env = self._stand_in_for_proxy(undo) | instance.env
         env |= self._git_excludes(env, self._enforced, disk)
         env |= broker.variables(env, instance.files_folder) if broker else {}
@@ -185,12 +185,12 @@ class Launch:
         self.policy = self.policy._replace(network=self._networking.network)
 
     def running_networking(self) -> Networking | None:
-        """With its proxy started; None if this launch can have none."""
+        """Starts the proxy if it was waiting. Returns None if this launch can have no proxy."""
         self._wake_proxy()
         return self._networking if self.has_proxy else None
 
-    def follow(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
-        """Take these perimeters' files, while paused. False if that takes a new launch."""
+    def change_files(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
+        """Gives the paused instance these file rules. Returns False if that needs a new launch."""
         first = self._enforced
         # Only files can change, whatever else the policy's own file may say by now.
         enforced = enforced._replace(network=first.network, limits=first.limits)
@@ -198,8 +198,12 @@ class Launch:
         plan = accepted_plan(self.backend, self._options, enforced, disk, self._overlay)[0]
         if not self.instance.change_files or not self.instance.change_files(plan, policy):
             return False
-        self.policy, self.digest = policy, policy_digest(policy)
+        self.set_policy(policy)
         return True
+
+    def set_policy(self, policy: Perimeter) -> None:
+        self.policy: Perimeter = policy
+        self.digest = policy_digest(policy)
 
     def is_idle(self) -> bool:
         try:
@@ -297,11 +301,11 @@ class Launch:
         if not (self._broker and self._broker.receive(line)):
             self._events.receive(line)
 
-    def _tell_of_moved_ports(self) -> None:
-        """A policy file serves every run in a project, and only one of them can have its port.
+    def _check_moved_ports(self) -> None:
+        """Warns of each published port that is in use on the host, or refuses to start.
 
-        Whoever names a port for this one sandbox is about to connect to it, and must not reach
-        another server there.
+        A policy file serves every run in a project, so its port may move. But whoever names a port
+        for this one sandbox is about to connect to it, and must not reach another server there.
         """
         given = (self._options.flags, self._options.policy)
         own = [each.settings for each in given if isinstance(each, Source) and not each.file]
@@ -345,13 +349,14 @@ def first_available(named: str | None, start: Callable[[str], Launch]) -> Launch
 def accepted_plan(
     name: str, options: Options, enforced: Perimeter, disk: Disk, overlay: Overlay | None = None
 ) -> tuple[Plan, Perimeter]:
-    """The backend's plan, and the perimeter that it enforces, which may have gained a proxy."""
+    """Returns the plan and its perimeter, which may have gained a proxy. Raises if too weak."""
     backend, accepted = registry.backend_named(name), set(options.accept_weaker)
     # Without a network of its own, a proxy weakens the sandbox, which must have been accepted.
     is_open = options.mode == "permissive" and not (
         enforced.network_ceiling or "accept-weaker" in enforced.forbidden
     )
-    accepted |= {"network"} if is_open else set()
+    if is_open:
+        accepted.add("network")
     wants_proxy = options.ask or (
         (options.mode != "enforce" or options.on_request)
         and (backend.has_own_network or "network" in accepted or backend.confines_to_proxy())

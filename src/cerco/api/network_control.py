@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from cerco.api.approved import ApprovedAccess
 from cerco.api.launch import Launch
-from cerco.api.recording import policy_digest
 from cerco.core.host.text import quoted
 from cerco.core.policy.network import HostRule, Network, parse_host_rule
 from cerco.core.policy.network_checks import without_login
@@ -18,7 +17,7 @@ _SOURCE = "set_network"
 
 
 class NetworkControl:
-    """Call its methods with the access's lock held."""
+    """Carries out `publish` and `set_network`. Call its methods with `access.lock` held."""
 
     def __init__(self, access: ApprovedAccess, mode: str) -> None:
         self._access, self._mode = access, mode
@@ -41,7 +40,8 @@ class NetworkControl:
         return self._published[port]
 
     def set_rules(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
-        allowed, denied = None if allow is None else _rules(allow, "allow"), _rules(deny, "deny")
+        allowed = None if allow is None else _rules(allow, "allow")
+        denied = _rules(deny, "deny")
         launch = self._access.launch
         if self._mode == "permissive":
             raise SandboxError("permissive mode lets every connection through. Use another mode.")
@@ -53,7 +53,7 @@ class NetworkControl:
         _apply(launch, networking, first._replace(allow=rules, deny=(*first.deny, *denied)))
 
     def _carry_over(self, old: Launch, new: Launch) -> None:
-        """Or an approved file, which can take a new launch, would bring the network back."""
+        """Repeats the changes in a new launch, which would otherwise have the policy's network."""
         if self._first and (network := old.policy.network):
             _apply(new, _networking_of(new, "keep the network's rules"), network)
         for port, on_host in self._published.items():
@@ -71,8 +71,7 @@ def _networking_of(launch: Launch, purpose: str) -> "Networking":
 
 def _apply(launch: Launch, networking: "Networking", network: Network) -> None:
     networking.replace(network)
-    launch.policy = launch.policy._replace(network=network)
-    launch.digest = policy_digest(launch.policy)
+    launch.set_policy(launch.policy._replace(network=network))
 
 
 def _rules(hosts: Sequence[str], name: str) -> tuple[HostRule, ...]:

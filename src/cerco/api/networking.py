@@ -7,7 +7,7 @@ import contextlib
 import re
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -37,6 +37,8 @@ _MAVEN = b"org.codehaus.plexus.classworlds.launcher.Launcher"
 
 
 class Networking:
+    """Owns a launch's proxy, decides on the connections it refuses, and names their programs."""
+
     def __init__(
         self,
         policy: Perimeter,
@@ -51,9 +53,10 @@ class Networking:
     ) -> None:
         """Without a `network` there is no proxy, and connections are only observed."""
         self.network, self._policy = network, policy
-        self._record, self._mode, self._ask, self._is_own = record, mode, ask, has_own_network
-        self._once = hosts_for_once
-        # by socket, to name the program behind a refusal
+        self._record, self._mode, self._ask = record, mode, ask
+        self._has_own_network = has_own_network
+        self._hosts_for_once = hosts_for_once
+        # The attempts are kept by their socket's inode, to name the program behind a refusal.
         self._attempts: dict[int, ConnectAttempt] = {}
         self._last_look_up: ConnectAttempt | None = None
         self._first_close = threading.Lock()
@@ -69,14 +72,14 @@ class Networking:
 
     @property
     def _meets_every_connection(self) -> bool:
-        """Then `connect` succeeds wherever it leads, and the refusal comes from the proxy."""
-        return self._mode != "enforce" or (self._ask is not None and self._is_own)
+        """If so, `connect` succeeds wherever it leads, and a refusal comes from the proxy."""
+        return self._mode != "enforce" or (self._ask is not None and self._has_own_network)
 
-    def complete(self, extras: LaunchOptions, ports: Sequence[int]) -> LaunchOptions:
-        """On the host's loopback, the proxy takes the first of `ports` that is free."""
+    def with_proxy(self, extras: LaunchOptions, ports: Sequence[int]) -> LaunchOptions:
+        """Adds the proxy's files and port. On the host, it takes the first free of `ports`."""
         if self._proxy:
-            port = None if self._is_own else self._proxy.listen_on_host(ports)
-            is_open = self._mode == "permissive" and not self._is_own
+            port = None if self._has_own_network else self._proxy.listen_on_host(ports)
+            is_open = self._mode == "permissive" and not self._has_own_network
             extras = extras._replace(
                 files=self._proxy.files, proxy_port=port, opens_network=is_open
             )
@@ -87,7 +90,7 @@ class Networking:
         a `LazyProxy`, if the proxy takes over from one."""
         if self._proxy is None:
             return {}
-        if self._is_own:
+        if self._has_own_network:
             adopt = instance.adopt_socket
             self._proxy.listen_inside(
                 lambda family, kind: adopt(instance.make_socket(family, kind)),
@@ -112,7 +115,7 @@ class Networking:
         assert self._proxy is not None
         assert self.network is not None
         rule = parse_host_rule(target, "network.allow", _APPROVED)
-        if not self._is_own and any(map(rule.covers, LOCALHOST)):
+        if not self._has_own_network and any(map(rule.covers, LOCALHOST)):
             raise SandboxError("this backend cannot open a port of the host's in a running sandbox")
         if not once:
             self.network = self.network._replace(allow=(*self.network.allow, rule))
@@ -122,12 +125,12 @@ class Networking:
         """Take other rules. If they take anything away, every open connection is cut."""
         assert self._proxy is not None
         assert self.network is not None
-        if not self._is_own and network.loopback_ports() != self.network.loopback_ports():
+        if not self._has_own_network and network.loopback_ports() != self.network.loopback_ports():
             raise SandboxError(
                 "this backend cannot open or close a port of the host's loopback in a running "
                 "sandbox, so nothing was changed. Use the bubblewrap backend."
             )
-        self._once.clear()
+        self._hosts_for_once.clear()
         self.network = network
         self._proxy.replace(network)
 
@@ -137,14 +140,13 @@ class Networking:
         assert self.network is not None
         if port in self.network.publish:
             return self.moved_ports.get(port, port)
-        if not self._is_own:
+        if not self._has_own_network:
             raise SandboxError(
                 "this backend cannot publish a port of a running sandbox. Put it in the policy, "
                 f"as publish = [{port}] under [network], or use the bubblewrap backend."
             )
-        if self._proxy.is_listening(LOCALHOST[0], port) or self._proxy.will_meet(
-            LOCALHOST[0], port
-        ):
+        proxy, loopback = self._proxy, LOCALHOST[0]
+        if proxy.is_listening(loopback, port) or proxy.will_meet(loopback, port):
             raise SandboxError(
                 f"port {port} inside leads out of the sandbox, so no server can have it. Use "
                 "another."
@@ -158,28 +160,24 @@ class Networking:
     def _appeal(
         self, endpoint: Endpoint, refusal: Decision, address: Address | None
     ) -> Network | None:
-        """Rules under which one refused connection may go ahead. `address` is where it leads."""
+        """Returns rules that let one refused connection through to `address`, or else None."""
         network = self.network
         assert network is not None
         if refusal.rule == "ceiling":
             return None
-        for target in self._once.copy() if address is None else ():
+        for target in self._hosts_for_once.copy() if address is None else ():
             wider = network._replace(allow=(*network.allow, parse_host_rule(target)))
             if decide_connect(wider, endpoint).allowed:
                 with contextlib.suppress(ValueError):  # another connection was quicker
-                    self._once.remove(target)
+                    self._hosts_for_once.remove(target)
                     return wider
         targets = [endpoint, *([] if address is None else [Endpoint(address, endpoint.port)])]
         allow = (*network.allow, *(parse_host_rule(str(each), "network.allow") for each in targets))
         if self._mode == "permissive":
             lenient = network._replace(allow=allow, deny=())
             places = [address] if address else lenient.fixed_addresses(endpoint.host)
-            lenient = lenient._replace(
-                allow=(
-                    *allow,
-                    *(parse_host_rule(str(Endpoint(each, endpoint.port))) for each in places),
-                )
-            )
+            by_address = [parse_host_rule(str(Endpoint(each, endpoint.port))) for each in places]
+            lenient = lenient._replace(allow=(*allow, *by_address))
             # A cloud's metadata service is a credential store.
             is_store = any(class_of(each) == "metadata" for each in places)
             if is_store or not all(decide_connect(lenient, each).allowed for each in targets):
@@ -212,7 +210,7 @@ class Networking:
             and (port in network.publish or not attempt.only_host_listens())
         ):
             return
-        if proxy and self._is_own and self._meets_every_connection:
+        if proxy and self._has_own_network and self._meets_every_connection:
             with contextlib.suppress(OSError, SandboxError):
                 proxy.expect(address, port)
             return
@@ -239,32 +237,37 @@ class Networking:
             self._record(denial)
             return
         fix = denial.suggestion
-        registry = registry_of(attempt.pid) if fix and denial.rule == "network" else None
+        registry = _registry_of(attempt.pid) if fix and denial.rule == "network" else None
         if registry and registry not in self._policy.registries:
             fix = f"--registry {registry}, or for this host alone {fix}"
-        elif fix and "git-push" not in self._policy.presets and is_ssh_for_git(attempt.pid):
+        elif fix and "git-push" not in self._policy.presets and _is_ssh_for_git(attempt.pid):
             fix = f"--preset git-push, if this is your origin; or without your key, {fix}"
         self._record(denial._replace(program=attempt.program, suggestion=fix))
 
     def _served_attempt(self) -> ConnectAttempt | None:
-        """Of the connection that this thread serves. Its port leads to its socket."""
+        """Finds the attempt behind the connection that this thread serves, by its client's port."""
         from cerco.proxy.listeners import served
 
         port = getattr(served, "client_port", None)
+        if not port:
+            return None
         attempts = self._attempts.copy()
-        for pid in (
-            list(dict.fromkeys(each.pid for each in reversed(attempts.values())))[:4]
-            if port
-            else ()
-        ):
+        latest_pids = list(dict.fromkeys(each.pid for each in reversed(attempts.values())))
+        # The processes share their tables, so the first one that is still alive will do.
+        for pid in latest_pids[:4]:
             with contextlib.suppress(OSError):
-                for table in ("tcp", "tcp6"):
-                    with open(f"/proc/{pid}/net/{table}") as rows:
-                        for fields in map(str.split, rows):
-                            if fields[1].endswith(f":{port:04X}") and int(fields[9]) in attempts:
-                                return attempts[int(fields[9])]
-                break
+                inodes = _sockets_at(port, pid)
+                return next((attempts[inode] for inode in inodes if inode in attempts), None)
         return None
+
+
+def _sockets_at(port: int, pid: int) -> Iterator[int]:
+    """Yields the inodes of the TCP sockets with this local port, in that process's network."""
+    for table in ("tcp", "tcp6"):
+        with open(f"/proc/{pid}/net/{table}") as rows:
+            for fields in map(str.split, rows):
+                if fields[1].endswith(f":{port:04X}"):
+                    yield int(fields[9])
 
 
 def without_allowed_hosts(perimeter: Perimeter) -> Network:
@@ -279,11 +282,11 @@ def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Deni
     )
 
 
-def is_ssh_for_git(pid: int) -> bool:
+def _is_ssh_for_git(pid: int) -> bool:
     return bool(re.search(rb"\0git-(receive|upload)-pack '", command_line_of(pid)))
 
 
-def registry_of(pid: int) -> str | None:
+def _registry_of(pid: int) -> str | None:
     command = command_line_of(pid)
     if _MAVEN in command:
         return "maven"

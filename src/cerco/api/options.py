@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from cerco.requests.request import Callback
 
 MODES = ("enforce", "learn", "permissive")
+# A command with this in place of a program's name runs `file_worker`.
+FILE_WORKER = "cerco:files"
 
 
 class Options(NamedTuple):

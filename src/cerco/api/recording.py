@@ -6,7 +6,7 @@ from _thread import allocate_lock
 from collections.abc import Callable, Iterable
 
 from cerco.audit.log import AuditLog
-from cerco.core.backend import Command, Event, Order
+from cerco.core.backend import Command, Event, Instance, Order, SpawnRequest
 from cerco.core.denials import Denial, DenialsByCommand
 from cerco.core.host.disk import real_path
 from cerco.core.host.folders import digest
@@ -15,19 +15,22 @@ from cerco.core.host.text import say
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError
 
-# Of one sandbox. More would let an agent push other runs out of the log.
+# One sandbox may log this many denials. More would let an agent push other runs out of the log.
 _MOST_LOGGED = 2000
 _MOST_RECENT = 100
 
 
 class Recorder:
+    """Writes one sandbox's entries in the audit log, and remembers its latest denials."""
+
     def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
-        self.run, self.workspace, self.by_command = run, workspace, DenialsByCommand()
-        self.policy = ""  # the digest, once there is one
+        self.run, self.workspace = run, workspace
+        self.by_command = DenialsByCommand()
+        self.policy = ""  # the policy's digest, once there is a launch
         self._log = AuditLog(real_path(state_folder))
         self._who = {"run": run, "workspace": workspace, "agent": agent}
         self._logged: set[tuple[str, str, str]] = set()
-        # For `cerco why`.
+        # `cerco why` answers from these two. Each is a set that keeps its order.
         self._recent: dict[Denial, None] = {}
         self._hidden_writes: dict[str, None] = {}
         self._remembering = allocate_lock()
@@ -40,7 +43,7 @@ class Recorder:
         self.log([denial])
 
     def log(self, denials: Iterable[Denial]) -> None:
-        """Each is logged when first seen, so that a crash does not lose it."""
+        """Logs each denial when it is first seen, so that a crash does not lose it."""
         for denial in denials:
             self._remember(self._recent, denial._replace(count=1))
             key = (denial.operation, denial.target, denial.rule)
@@ -58,7 +61,7 @@ class Recorder:
         self._remember(self._hidden_writes, path)
 
     def recent(self) -> tuple[list[Denial], list[str]]:
-        """The denials, and the hidden paths where a write failed; the latest first."""
+        """Returns the denials, and the hidden paths where a write failed, the latest first."""
         with self._remembering:
             return [*reversed(self._recent)], [*reversed(self._hidden_writes)]
 
@@ -78,20 +81,17 @@ class RecordedCommand(Command):
 
     def __init__(
         self,
-        start: Callable[[], Command],
+        instance: Instance,
+        request: SpawnRequest,
         recorder: Recorder,
         on_close: Callable[[], None] | None,
-        on_end: Callable[[bool], None] | None = None,
+        on_end: Callable[[bool], None] | None,
     ) -> None:
-        """`on_end` hears once whether other processes may remain."""
-        self._on_end = on_end
-        self._recorder, self._on_close, self._counts = (
-            recorder,
-            on_close,
-            recorder.by_command.open(),
-        )
+        """Starts the command. `on_end` is told once whether other processes may remain."""
+        self._recorder, self._on_close, self._on_end = recorder, on_close, on_end
+        self._counts = recorder.by_command.open()
         try:
-            self._command = command = start()
+            self._command = command = instance.spawn(request)
         except BaseException:
             self._let_go()
             raise
@@ -133,7 +133,7 @@ class RecordedCommand(Command):
 
 
 def policy_digest(perimeter: Perimeter) -> str:
-    """The same for two runs with the same written rules, leading to the same places."""
+    """Two runs have the same digest if their written rules are the same, and resolve alike."""
     written = [(rule.level, rule.path) for rule in perimeter.rules if not rule.is_built_in]
     globs = [glob.written for glob in perimeter.globs]
     parts = (perimeter.presets, written, globs, perimeter.network, perimeter.timeout)

@@ -21,12 +21,14 @@ from cerco.core.policy.settings import TERMINAL_GRANTS
 
 if TYPE_CHECKING:
     from cerco.api.escapes import EscapeFilter
-from cerco.api.status import LAST_WORDS_BYTES
 
 if sys.platform == "win32":
     from cerco.api.windows import pipes as pipes
 else:
     from cerco.api import pipes as pipes
+
+# This much of the end of a failed command's output is searched for hidden paths.
+LAST_WORDS_BYTES = 1 << 15
 
 
 def seconds_until(deadline: float | None) -> float | None:
@@ -35,7 +37,7 @@ def seconds_until(deadline: float | None) -> float | None:
 
 
 def with_latest(earlier: bytes, chunk: bytes) -> bytes:
-    """The end of a stream, in which to look for the reason of a failure."""
+    """Returns the last words of a stream, after `chunk` has followed `earlier`."""
     return (earlier + chunk[-LAST_WORDS_BYTES:])[-LAST_WORDS_BYTES:]
 
 
@@ -86,7 +88,7 @@ class OutputRelay:
             write_all(self._destination, data)
 
     def _take(self) -> bytes:
-        """Under the lock, so that `flush` finds every byte either in the pipe or counted."""
+        """Reads under the lock, so that `flush` finds every byte either in the pipe or counted."""
         while True:
             try:
                 with self._state:
@@ -112,7 +114,7 @@ class OutputRelay:
         self._running.release()
 
     def copy_of_pipe(self) -> int | None:
-        """None once it has no writer, or nowhere to go."""
+        """Returns None once the relay has ended, for want of a writer or of a destination."""
         with self._state:
             return os.dup(self._pipe) if self._running.locked() else None
 
@@ -122,7 +124,7 @@ class OutputRelay:
 
 
 class Stdio:
-    """A command's three descriptors, and the relays behind them."""
+    """A command's stdin, stdout and stderr, which are added in that order, and their relays."""
 
     def __init__(self, terminal_grants: Sequence[str]) -> None:
         self._terminal_grants = terminal_grants
@@ -169,7 +171,7 @@ class Stdio:
         return self._filters[-1]
 
     def tell_what_was_dropped(self) -> None:
-        """Only what a grant of its own would allow, since the person may have missed it."""
+        """Tells the person of each kind of dropped escape sequence that a grant would allow."""
         for name in sorted({name for each in self._filters for name in each.lacked}):
             say(
                 f"blocked an attempt to {TERMINAL_GRANTS[name]} through the terminal. To allow "

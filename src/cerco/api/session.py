@@ -1,4 +1,24 @@
-"""One sandbox over its whole life, shared by the library and the command line."""
+"""One sandbox over its whole life, shared by the library and the command line.
+
+A `Session` owns these parts:
+
+- `ApprovedAccess` loads the policy with the approved requests, and owns the current `Launch`, which
+  is the backend's instance with its proxy. It replaces the launch when it must.
+- `SandboxEvents` takes what a launch reports, and passes it on to the recorder or as a request.
+- `Recorder` writes the audit log, and collects the denials of each command.
+- `ChangeTracker` keeps the checkpoints or the review, if there are any.
+
+A start (`_open`, then `_start`) takes these steps:
+
+1. Finish the runs that crashed, and make the state folder and the private cache.
+2. Create the parts.
+3. Load the policy, and take the requests that were approved for this run.
+4. Make the overlay for a review, launch the backend, and take the first checkpoint.
+5. Note the files in the private home, and collect the warnings.
+
+`close` ends the launch, stops taking requests, releases the private home, tells of misplaced files
+and changed remotes, and closes the log. The caller then calls `record_changes`.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +33,10 @@ from cerco.api.events import SandboxEvents
 from cerco.api.facts import SandboxFacts
 from cerco.api.launch import LINUX_BACKENDS
 from cerco.api.misplaced_files import MisplacedFiles
-from cerco.api.options import Options
+from cerco.api.options import FILE_WORKER, Options
 from cerco.api.recording import RecordedCommand, Recorder
+from cerco.api.relay import LAST_WORDS_BYTES, OutputRelay
 from cerco.api.remotes import Remotes
-from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
 from cerco.backends import registry
 from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.coverage import Coverage
@@ -47,6 +67,8 @@ if TYPE_CHECKING:
     from cerco.undo.handles import Changes
     from cerco.undo.parallel_check import ParallelCheck
 
+NOT_OWNER = "this sandbox belongs to the parent process. Start a new one."
+
 
 def finish_crashed_runs(host: Host) -> None:
     for denial in registry.recover(real_path(host.state_folder)):
@@ -58,7 +80,12 @@ def finish_crashed_runs(host: Host) -> None:
 class Session:
     def __init__(self, options: Options, host: Host | None = None) -> None:
         options.check()
+        self._owner = os.getpid()
         self._home_in_use: HomeInUse | None = None
+        self._tracker: ChangeTracker | None = None
+        self._network: NetworkControl | None = None
+        self._remotes: Remotes | None = None
+        self._misplaced_files: MisplacedFiles | None = None
         may_start_early = options.backend in (None, "bubblewrap") and not options.accounts
         if sys.platform == "linux" and may_start_early:  # accounts take another init
             early_start.begin(as_root=options.user == "root")
@@ -73,49 +100,86 @@ class Session:
                 early_start.abandon()
 
     def _open(self, options: Options, host: Host | None) -> None:
-        self._host = host = host or Host.current()
-        self._workspace = workspace = resolve_workspace(options.workspace, host, Disk())
+        self._host = host or Host.current()
+        self._workspace = resolve_workspace(options.workspace, self._host, Disk())
         if isinstance(options.policy, str) and options.policy and options.keeps_running:
             options = options._replace(policy=absolute(options.policy))  # it may be read again
-        self._options, self._owner = options, os.getpid()
-        # These change the disk, so they come before the look at it that the plan rests on.
+        self._options = options
+        self._prepare_folders()
+        self._create_parts()
+        try:
+            approved = self._start()
+        except CercoError as error:
+            with contextlib.suppress(CercoError):
+                self.audit("refusal", mode=options.mode, reason=str(error))
+            raise
+        finally:
+            if self._parallel_check:
+                self._parallel_check.dismiss()
+        self.backend = self._access.launch.backend
+        self.observed = self._access.launch.observed
+        if self._home_in_use:
+            has_mounts = self.backend in ("bubblewrap", "microvm")
+            self._misplaced_files = MisplacedFiles(self.perimeter, has_mounts=has_mounts)
+        self.warnings = self._collect_warnings(approved)
+
+    def _prepare_folders(self) -> None:
+        """This changes the disk, so it comes before the look at the disk that the plan rests on."""
+        host, workspace = self._host, self._workspace
         finish_crashed_runs(host)
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
-        if not options.disposable:
+        if not self._options.disposable:
             kept_folder = host.kept_folder(workspace)
             if sys.platform != "win32":
                 self._home_in_use = HomeInUse(kept_folder)
             with reachable(kept_folder, host.private_cache(workspace)) as cache:
                 make_cache(host, workspace, cache)
+
+    def _create_parts(self) -> None:
+        options, host, workspace = self._options, self._host, self._workspace
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-        self._tracker: ChangeTracker | None = None
         self._started = time.time_ns()
-        self._network: NetworkControl | None = None
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
         self._access = ApprovedAccess(self.run_id, workspace, options, host, self._prove)
         self._events = SandboxEvents(options, host, self._recorder, self._access)
         self._parallel_check = self._begin_parallel_check()
+
+    def _start(self) -> Sequence[Grant]:
+        """Returns the requests that were approved for the first command."""
+        options, disk = self._options, Disk()
+        policy = self._access.load(disk)
+        options.check_against_ceiling(policy)
+        if not options.disposable and not options.review:
+            self._remotes = Remotes(policy)
+        approved = [] if options.disposable else take_pending_grants(self._host, self._workspace)
         try:
-            approved = self._start()
-        except CercoError as error:
-            with contextlib.suppress(CercoError), contextlib.closing(self._recorder):
-                self._recorder.audit("refusal", mode=options.mode, reason=str(error))
+            overlay = self._begin_review(policy) if options.review else None
+            checkpoint = self._checkpoint_under(policy)
+            # A small checkpoint costs nothing while the init boots. A large one waits, since the
+            # backend may yet refuse.
+            if checkpoint is None and self._was_small_last_time():
+                self._track_changes(policy, checkpoint)
+            self._access.start(policy, disk, approved, self._events, overlay)
+            if checkpoint is not False:
+                tracker = self._tracker or self._track_changes(policy, checkpoint)
+                if options.keeps_running:
+                    tracker.watch_for_idleness()
+        except BaseException:
+            self._access.close()
+            if self._tracker:
+                self._tracker.abandon()
             raise
-        finally:
-            if self._parallel_check:
-                self._parallel_check.dismiss()
-        launch = self._access.launch
-        self.backend, self.observed = launch.backend, launch.observed
-        self._misplaced_files = None
-        if self._home_in_use:
-            has_mounts = self.backend in ("bubblewrap", "microvm")
-            self._misplaced_files = MisplacedFiles(self.perimeter, has_mounts=has_mounts)
-        self.warnings = [*map(printable, self.perimeter.warnings), *launch.warnings]
-        self.warnings += self._tracker.notices if self._tracker else []
-        self.warnings += [
-            f"approved for the next command: {each.operation} {printable(each.target)}"
-            for each in approved
-        ]
+        self._recorder.policy = self._access.launch.digest
+        return approved
+
+    def _collect_warnings(self, approved: Sequence[Grant]) -> list[str]:
+        warnings = [*map(printable, self.perimeter.warnings), *self._access.launch.warnings]
+        if self._tracker:
+            warnings += self._tracker.notices
+        for grant in approved:
+            target = printable(grant.target)
+            warnings.append(f"approved for the next command: {grant.operation} {target}")
+        return warnings
 
     def _prove(self, backend: str) -> None:
         from cerco.api import first_use_proof
@@ -131,7 +195,7 @@ class Session:
         return ParallelCheck(self._host.state_folder, self._workspace)
 
     def _checkpoint_under(self, policy: Perimeter) -> bool | None:
-        """None stands for the default checkpoint."""
+        """Returns True for a full checkpoint, False for none, and None for one within a budget."""
         if self._options.checkpoint is not None or self._options.review:
             return bool(self._options.checkpoint)
         # Within another sandbox the store would be in memory, and that one has a checkpoint itself.
@@ -146,32 +210,9 @@ class Session:
 
         return 0 < size_of_scan_cache(self._host.state_folder, self._workspace) <= LARGE_MEMORY
 
-    def _start(self) -> Sequence[Grant]:
-        policy = self._access.load(disk := Disk())
-        self._options.check_against_ceiling(policy)
-        is_lasting = not self._options.disposable
-        self._remotes = Remotes(policy) if is_lasting and not self._options.review else None
-        approved = take_pending_grants(self._host, self._workspace) if is_lasting else []
-        try:
-            folders = self._track_changes(policy, False).overlay if self._options.review else None
-            overlay = Overlay(*folders) if folders else None
-            # A small checkpoint costs nothing while the init boots. A large one waits, since the
-            # backend may yet refuse.
-            checkpoint = self._checkpoint_under(policy)
-            if checkpoint is None and self._was_small_last_time():
-                self._track_changes(policy, checkpoint)
-            self._access.start(policy, disk, approved, self._events, overlay)
-            if checkpoint is not False:
-                tracker = self._tracker or self._track_changes(policy, checkpoint)
-                if self._options.keeps_running:
-                    tracker.watch_for_idleness()
-        except BaseException:
-            self._access.close()
-            if self._tracker:
-                self._tracker.abandon()
-            raise
-        self._recorder.policy = self._access.launch.digest
-        return approved
+    def _begin_review(self, policy: Perimeter) -> Overlay | None:
+        folders = self._track_changes(policy, False).overlay
+        return Overlay(*folders) if folders else None
 
     def _track_changes(
         self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
@@ -193,6 +234,7 @@ class Session:
 
     @property
     def tracker(self) -> ChangeTracker:
+        """A sandbox that started without a checkpoint gets its tracker on first use."""
         with self._access.lock:
             tracker = self._tracker or self._track_changes(self.perimeter, False, self._started)
             if self._access.is_closed:
@@ -201,7 +243,7 @@ class Session:
 
     @property
     def folder(self) -> str:
-        """Where commands start, as they name it."""
+        """The folder in which commands start, by its path inside the sandbox."""
         return self._workspace
 
     def changes(self) -> Changes:
@@ -211,17 +253,20 @@ class Session:
         raise UsageError("only a disposable sandbox can be forked. Start it with disposable=True.")
 
     def record_changes(self, *, tells: bool = True) -> list[str]:
-        """Call once it has closed. Returns what to tell the person, if anybody `tells` them."""
+        """Call this after `close`. Returns lines for the person; without `tells`, only errors."""
         is_own = os.getpid() == self._owner
         return self._tracker.finish(tells=tells) if self._tracker and is_own else []
 
-    def pause_points(self) -> None:
+    def pause(self) -> None:
+        """Call this before the process stops: nothing may run inside while the guard cannot."""
+        self.instance.pause()
         if self._tracker:
             self._tracker.pause()
 
-    def resume_points(self) -> None:
+    def resume(self) -> None:
         if self._tracker:
             self._tracker.resume()
+        self.instance.resume()
 
     @property
     def perimeter(self) -> Perimeter:
@@ -248,7 +293,7 @@ class Session:
         return self.perimeter.terminal
 
     def timeout_for(self, given: float | None) -> float | None:
-        """A command's own replaces the policy's, within the ceiling's."""
+        """A command's own timeout replaces the policy's, but cannot exceed the ceiling's."""
         perimeter = self.perimeter
         timeout, ceiling = given or perimeter.timeout, perimeter.ceiling
         return min(timeout, ceiling.timeout) if timeout and ceiling and ceiling.timeout else timeout
@@ -263,11 +308,11 @@ class Session:
 
     @property
     def has_proxy(self) -> bool:
-        """Without one, no host can be approved for it."""
+        """Without a proxy, no host can be approved for this sandbox."""
         return self._access.launch.has_proxy
 
     def upcoming_perimeter(self) -> Perimeter:
-        """With the approved files that the next command will get."""
+        """Returns the perimeter with the approved files that the next command will get."""
         return self._access.upcoming_policy()
 
     def get_ready(self) -> None:
@@ -276,7 +321,7 @@ class Session:
             self._access.ready_launch(tells_of_delay=False)
 
     def restart(self) -> None:
-        """After its instance died. The run goes on, with its requests and recorded changes."""
+        """Replaces an instance that has died. The run keeps its requests and recorded changes."""
         self._access.restart()
 
     def facts(self) -> SandboxFacts:
@@ -287,19 +332,19 @@ class Session:
             return {**timeout, **(holder.limits if holder else {})}
 
         return SandboxFacts(
-            self.run_id,
-            self.backend,
-            options.mode,
-            self.coverage,
-            self.observed,
-            self._workspace,
-            perimeter.home,
-            limits_of(perimeter),
-            limits_of(perimeter.ceiling),
-            absolute(options.policy) if isinstance(options.policy, str) else None,
-            options.flags.settings._asdict() if options.flags else {},
-            perimeter.terminal,
-            "" if self.folder == self._workspace else self.folder,
+            run=self.run_id,
+            backend=self.backend,
+            mode=options.mode,
+            coverage=self.coverage,
+            observed=self.observed,
+            workspace=self._workspace,
+            home=perimeter.home,
+            limits=limits_of(perimeter),
+            ceilings_limits=limits_of(perimeter.ceiling),
+            policy_file=absolute(options.policy) if isinstance(options.policy, str) else None,
+            flags=options.flags.settings._asdict() if options.flags else {},
+            terminal_grants=perimeter.terminal,
+            folder="" if self.folder == self._workspace else self.folder,
         )
 
     def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
@@ -323,13 +368,17 @@ class Session:
         terminal: int | None = None,
         account: str = "",
     ) -> Command:
-        """`env` is laid over the policy's; None removes a variable."""
+        """Starts a command. `env` is laid over the policy's variables, and None removes one.
+
+        Every warm run passes through here, so it is one function, and makes few calls.
+        """
         if os.getpid() != self._owner:
             # The parent's guard would take this command's changes for the host's, and keep them.
-            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+            raise SandboxError(NOT_OWNER)
         folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
         with self._access.lock:
-            launch, self._access.has_run = self._access.ready_launch(), True
+            launch = self._access.ready_launch()
+            self._access.has_run = True
             self._recorder.policy = launch.digest
             if launch.desktop:
                 launch.desktop.keep_running()
@@ -354,15 +403,12 @@ class Session:
             on_close = self._access.use_grants_for_once()
             try:
                 command = RecordedCommand(
-                    lambda: launch.instance.spawn(request),
-                    self._recorder,
-                    on_close,
-                    self._note_busy(),
+                    launch.instance, request, self._recorder, on_close, self._note_busy()
                 )
             except OSError as error:
                 raise SandboxError(f"cannot start the command: {error.strerror}.") from None
         try:
-            # Written while the command starts, which a warm run has no time to wait for.
+            # The log is written while the command starts, so that a warm run does not wait for it.
             words = [os.fsdecode(word) for word in argv]
             mode, backend = self._options.mode, self.backend
             self._recorder.audit(
@@ -376,21 +422,20 @@ class Session:
         return command
 
     def _note_busy(self) -> Callable[[bool], None] | None:
-        """Returns what to call at the command's end."""
-        if not (idleness := self._tracker.idleness if self._tracker else None):
+        """Tells the tracker that a command begins, and returns what to call at its end."""
+        idleness = self._tracker.idleness if self._tracker else None
+        if not idleness:
             return None
         ticket = idleness.command_begins()
         return lambda others_remain: idleness.command_ends(ticket, others_remain=others_remain)
 
     def open_terminal(self) -> OwnTerminal:
-        """For the next command."""
+        """Opens a terminal inside, which the caller passes to the next `spawn`."""
         with self._access.lock:
             return self._access.ready_launch().instance.open_terminal()
 
     def adopt_output(self, pipe: int) -> None:
-        """A server left in the background would die of SIGPIPE if nobody read its output."""
-        from cerco.api.relay import OutputRelay
-
+        """Keeps reading a pipe, so that a server in the background does not die of SIGPIPE."""
         OutputRelay(pipe, None)
 
     def publish(self, port: int) -> int:
@@ -401,7 +446,7 @@ class Session:
         return on_host
 
     def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
-        """None stands for the hosts that the policy allows."""
+        """If `allow` is None, the hosts that the policy allows apply again."""
         with self._access.lock:
             self._network_control().set_rules(allow, deny)
             self._recorder.policy = self._access.launch.digest
@@ -411,7 +456,7 @@ class Session:
         from cerco.api.network_control import NetworkControl
 
         if os.getpid() != self._owner:
-            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+            raise SandboxError(NOT_OWNER)
         if reason := self.why_ended():
             raise SandboxClosedError(f"{reason.rstrip('.')}. Start a new one.")
         self._network = self._network or NetworkControl(self._access, self._options.mode)
@@ -422,7 +467,8 @@ class Session:
 
     def let_processes_end(self, seconds: float) -> None:
         """Send SIGTERM to all, and wait for them at most this long."""
-        deadline, launch = time.monotonic() + seconds, self._access.launch
+        deadline = time.monotonic() + seconds
+        launch = self._access.launch
         with contextlib.suppress(SandboxError):
             launch.instance.terminate()
         while not launch.is_idle() and time.monotonic() < deadline:
@@ -430,7 +476,8 @@ class Session:
 
     def screenshot(self) -> bytes:
         with self._access.lock:
-            if (desktop := self._access.launch.desktop) is None:
+            desktop = self._access.launch.desktop
+            if desktop is None:
                 raise SandboxError(
                     'this sandbox has no desktop of its own. Start it with display = "private" '
                     "under [ui]."
@@ -443,7 +490,7 @@ class Session:
             self._recorder.audit(event, **fields)
 
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
-        """The hidden paths that the end of a command's output complains of."""
+        """Returns a denial for each hidden path that the end of a command's output complains of."""
         if self.backend not in LINUX_BACKENDS or "file" in self.observed or not any(outputs):
             return []
         from cerco.learn.complaints import hidden_paths
@@ -456,7 +503,7 @@ class Session:
         return found
 
     def keep_denials(self, denials: Sequence[Denial]) -> None:
-        """Those of a result that nobody will read go to the next command's, or to `close`."""
+        """Passes the denials of a cancelled command on to the next command, or to `close`."""
         for denial in denials:
             self._recorder.by_command.record(denial)
 
@@ -464,6 +511,7 @@ class Session:
         self.audit("exit", exit_code=status, limit_hit=limit_hit)
 
     def close(self) -> Sequence[Denial]:
+        """Returns the denials that no command has reported. Closing twice is harmless."""
         # A forked child must not end its parent's sandbox on the way out.
         if os.getpid() != self._owner:
             return ()
@@ -472,16 +520,20 @@ class Session:
         if self._home_in_use:
             with self._access.lock:  # a launch that is being replaced still needs the names
                 self._home_in_use.release()
+        self._tell_of_surprises()
+        free_abandoned(self._host)
+        self._recorder.log(late)
+        self._recorder.close()
+        return [*late, *self._recorder.by_command.rest()]
+
+    def _tell_of_surprises(self) -> None:
+        """Tells once of files left in the private home, and of git remotes that have changed."""
         misplaced, self._misplaced_files = self._misplaced_files, None
         if misplaced and (about_misplaced := misplaced.describe()):
             say(about_misplaced)
         remotes, self._remotes = self._remotes, None
         for line in remotes.describe_changes() if remotes else ():
             say(line)
-        free_abandoned(self._host)
-        self._recorder.log(late)
-        self._recorder.close()
-        return [*late, *self._recorder.by_command.rest()]
 
     def request_handler(self) -> RequestHandler:
         return self._events.request_handler()

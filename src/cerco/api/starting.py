@@ -17,25 +17,25 @@ _USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
 def start_session(options: Options, host: Host | None = None) -> Session:
     if not options.disposable:
         return Session(options, host=host)
-    _check(options)
+    _check_disposable(options)
     place = _mount_point(options.mount_at)
-    asked = DisposableSpec(place, None, options.user == "root", options.accounts)
+    spec = DisposableSpec(place, None, options.user == "root", options.accounts)
     host = host or Host.current()
     if sys.platform == "linux":
         from cerco.api.disposable import DisposableSession
 
         if options.image is not None:
-            asked = asked._replace(image=_image(options.image, host))
+            spec = spec._replace(image=_image(options.image, host))
         if options.empty:
             options = options._replace(workspace=f"{host.folders.cache}/cerco-empty")
             make_own_folder(options.workspace, "XDG_CACHE_HOME")
-            asked = _without_workspace(asked)
+            spec = _without_workspace(spec)
         options = options._replace(backend="bubblewrap", checkpoint=False, has_person=False)
-        return DisposableSession(options._replace(spec=asked), host=host)
+        return DisposableSession(options._replace(spec=spec), host=host)
     raise AssertionError
 
 
-def _check(options: Options) -> None:
+def _check_disposable(options: Options) -> None:
     options.check()
     if sys.platform != "linux" or options.backend not in (None, "bubblewrap"):
         raise BackendError(
@@ -67,13 +67,13 @@ def _image(given: object, host: Host) -> Image:
     return ImageStore(host.state_folder).image(source)
 
 
-def _without_workspace(asked: DisposableSpec) -> DisposableSpec:
+def _without_workspace(spec: DisposableSpec) -> DisposableSpec:
     """An empty folder must not cover one that the image has filled."""
-    place, image = asked.mount_at or _USUAL_PLACE, asked.image
+    place, image = spec.mount_at or _USUAL_PLACE, spec.image
     if image and os.path.lexists(image.root + place):
         image = image._replace(folder=image.folder or place)
-        return asked._replace(mount_at=_SPARE_PLACE, image=image)
-    return asked._replace(mount_at=place)
+        return spec._replace(mount_at=_SPARE_PLACE, image=image)
+    return spec._replace(mount_at=place)
 
 
 def _mount_point(given: object) -> str:

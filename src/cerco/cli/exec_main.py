@@ -1,4 +1,4 @@
-"""Carrying out `cerco exec`, once its arguments are known."""
+"""Carries out `cerco exec`. For a quick start, it loads neither argparse nor the session."""
 
 import os
 import sys
@@ -21,7 +21,8 @@ def run_in_named_sandbox(
     cwd: str = "",
     env: Mapping[str, str] = {},
 ) -> int:
-    host, argv = outside_host(), [os.fsencode(word) for word in command]
+    host = outside_host()
+    argv = [os.fsencode(word) for word in command]
     report = report_path(report_name)
     variables = {os.fsencode(key): os.fsencode(value) for key, value in env.items()}
     has_terminal = any(map(os.isatty, range(3)))

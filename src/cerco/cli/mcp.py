@@ -11,8 +11,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from cerco.api.attach_target import Outcome
 from cerco.api.options import Options
+from cerco.api.status import Outcome
 from cerco.cli.outcome import report_path, write_report
 from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of
@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for line in box.close():
             say(line)
     if report:
-        write_report(report, Outcome(status, None, box.denials.take(), None), box.control.facts())
+        write_report(report, Outcome(status, box.denials.take()), box.control.facts())
     return status
 
 
@@ -69,7 +69,7 @@ def _options_of(arguments: argparse.Namespace) -> Options:
 
 
 def _serve(box: "Box") -> int:
-    """On a thread of its own, since a signal cannot interrupt the SDK's wait for stdin."""
+    """Serves on another thread, since a signal cannot interrupt the SDK's wait for stdin."""
     endings: queue.SimpleQueue[int | BaseException] = queue.SimpleQueue()
 
     def serve() -> None:

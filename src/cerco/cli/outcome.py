@@ -6,16 +6,13 @@ import os
 from collections.abc import Sequence
 
 from cerco.api.facts import SandboxFacts
+from cerco.api.status import Outcome
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
-from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import say
 from cerco.core.policy.loader.workspace import given
 
-if TYPE_CHECKING:
-    from cerco.api.attach_target import Outcome
-
-# By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
+# These are the statuses after SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
 
 
@@ -31,16 +28,19 @@ def report_path(named: str | None) -> str | None:
 
 
 def conclude(
-    outcome: Outcome, facts: SandboxFacts, report: str | None, last_words: Sequence[str] = ()
+    outcome: Outcome, facts: SandboxFacts, report: str | None, about_changes: Sequence[str] = ()
 ) -> int:
-    from cerco.api.attach_target import pass_on_interrupt
-
+    """Tells the person, writes the report, and returns the exit status."""
     tell(outcome, facts)
-    for line in last_words:
+    for line in about_changes:
         say(line)
     if report:
         write_report(report, outcome, facts)
-    pass_on_interrupt(outcome)
+    if outcome.interrupt is not None and not outcome.error:
+        import signal
+
+        # A shell leaves a loop on Ctrl-C only if its child dies of the signal too.
+        os.kill(outcome.interrupt, signal.SIGINT)
     return outcome.status
 
 

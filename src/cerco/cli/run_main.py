@@ -1,17 +1,25 @@
-"""Carrying out `cerco run`, once its arguments are known."""
+"""Carries out `cerco run`. It is apart from `run.py`, so that a plain run loads no argparse."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 
 from cerco.api.options import Options
+from cerco.api.relay import Stdio
 from cerco.api.session import Session
-from cerco.api.single_command import SingleCommandSandbox, run_attached
 from cerco.cli.outcome import conclude, report_path
+from cerco.core.backend import Command
+from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
 from cerco.core.policy.presets import AGENT_COMMANDS
+
+if sys.platform == "win32":
+    from cerco.api.windows.attached import run_attached
+else:
+    from cerco.api.attached import run_attached
 
 
 def run(
@@ -32,8 +40,37 @@ def run(
     for warning in session.warnings:
         say(warning)
     command = complete(command, session) if complete else command
-    facts, argv = session.facts(), [os.fsencode(word) for word in command]
-    outcome = run_attached(SingleCommandSandbox(session, argv, facts.start_folder()))
-    # Recorded first, so that the report is not among the changes.
-    last_words = session.record_changes()
-    return conclude(outcome, facts, report, last_words)
+    facts = session.facts()
+    argv = [os.fsencode(word) for word in command]
+    outcome = run_attached(_OwnSandbox(session, argv, facts.start_folder()))
+    # The changes are recorded first, so that the report is not among them.
+    about_changes = session.record_changes()
+    return conclude(outcome, facts, report, about_changes)
+
+
+class _OwnSandbox:
+    """The `AttachTarget` for a sandbox that lasts for one command."""
+
+    def __init__(self, session: Session, argv: Sequence[bytes], cwd: str) -> None:
+        self._session, self._argv, self._cwd = session, argv, cwd
+        self.timeout = session.perimeter.timeout
+        self.terminal = session.instance.terminal
+        self.terminal_grants = session.terminal_grants
+
+    def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command:
+        return self._session.spawn(self._argv, stdio, cwd=self._cwd, foreground=foreground)
+
+    def pause(self) -> None:
+        self._session.pause()
+
+    def resume(self) -> None:
+        self._session.resume()
+
+    def leave(self, stdio: Stdio) -> Sequence[Denial]:
+        return self._session.close()
+
+    def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:
+        return self._session.explain_failure(outputs, self._cwd)
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None:
+        self._session.note_exit(status, limit_hit)

@@ -7,14 +7,13 @@ import argparse
 import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from cerco.api.attach_target import Outcome
 from cerco.api.named import registry
 from cerco.api.named.keeper import Keeper
-from cerco.api.session import Session
+from cerco.api.options import Options
 from cerco.api.starting import start_session
-from cerco.api.status import exit_status
+from cerco.api.status import Outcome, exit_status
 from cerco.cli import outcome, printing
 from cerco.cli.parser import Parser, duration_of
 from cerco.cli.run import add_run_flags, options_of
@@ -51,14 +50,19 @@ def configure(parser: Parser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     host, name = registry.outside_host(), arguments.name
     idle = None if arguments.idle == "never" else duration_of("--idle", arguments.idle)
-    open_session = _opener(arguments, host)
+    options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
+    if options.lacks_disposable:
+        raise UsageError(
+            "--empty, --accounts, --mount-at, --image and --user need --disposable. Add that."
+        )
     report = outcome.report_path(arguments.report)
     # Whoever waits for an inherited pipe to close would otherwise wait for the sandbox.
     close_all_but()
     ready, announce = os.pipe()
-    if not (keeper := os.fork()):
+    keeper = os.fork()
+    if keeper == 0:
         os.close(ready)
-        _keep(host, name, open_session, idle, report, announce)
+        _keep(host, name, options, idle, report, announce)
         return 0
     os.close(announce)
     if not os.read(ready, 1):
@@ -67,26 +71,12 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
-    options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
-    if options.lacks_disposable:
-        raise UsageError(
-            "--empty, --accounts, --mount-at, --image and --user need --disposable. Add that."
-        )
-    return lambda: start_session(options, host)
-
-
 def _keep(
-    host: Host,
-    name: str,
-    open_session: Callable[[], Session],
-    idle: float | None,
-    report: str | None,
-    announce: int,
+    host: Host, name: str, options: Options, idle: float | None, report: str | None, announce: int
 ) -> None:
-    """Until the sandbox is ready, this process shares its parent's terminal and speaks there."""
+    """Runs the keeper. Until the sandbox is ready, its messages go to its parent's terminal."""
     with registry.claim(host, name) as lock:
-        session = open_session()
+        session = start_session(options, host)
         try:
             facts = session.facts()
             keeper = Keeper(name, registry.folder_of(host, name), lock, session, idle)
@@ -99,15 +89,13 @@ def _keep(
             say(warning)
 
         def farewell(late: Sequence[Denial]) -> None:
-            outcome.tell(Outcome(0, None, late, None), facts)
+            outcome.tell(Outcome(0, late), facts)
             for line in session.record_changes():
                 say(line)
             keeper.denials.add(late)
             try:
                 if report:
-                    outcome.write_report(
-                        report, Outcome(0, None, keeper.denials.take(), None), facts
-                    )
+                    outcome.write_report(report, Outcome(0, keeper.denials.take()), facts)
             except CercoError as error:
                 say(str(error))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from cerco.api.facts import SandboxFacts
 from cerco.api.named import client
 from cerco.api.named.keeper_socket import KeeperSocket
-from cerco.api.status import LAST_WORDS_BYTES
+from cerco.api.relay import LAST_WORDS_BYTES
 from cerco.backends.remote.client import RemoteCommand
 from cerco.backends.remote.messages import Message, Spawn, as_text
 from cerco.core.backend import OwnTerminal

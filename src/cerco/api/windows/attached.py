@@ -6,21 +6,24 @@ import socket
 import sys
 import time
 
-from cerco.api.attach_target import AttachTarget, Outcome
 from cerco.api.relay import Stdio
-from cerco.api.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
+from cerco.api.status import FAILED_STATUS, KILL_SECONDS, TIMEOUT_STATUS, Outcome, exit_status
 from cerco.core.backend import Command, Event
 from cerco.core.denials import Denial
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.errors import SandboxError
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")
 
+if TYPE_CHECKING:
+    from cerco.api.attached import AttachTarget
+
 _HANDLED = (signal.SIGINT, signal.SIGBREAK)
 
 
-def run_attached(target: AttachTarget) -> Outcome:
-    """Only for a program's main thread, as it takes over Ctrl-C and Ctrl-Break."""
+def run_attached(target: "AttachTarget") -> Outcome:
+    """Runs the target's command to its end. It takes over Ctrl-C, so needs the main thread."""
     stdio = Stdio(target.terminal_grants)
     event, watch = Event("exited"), _Watch(target.timeout)
     denials: list[Denial] = []
@@ -39,10 +42,11 @@ def run_attached(target: AttachTarget) -> Outcome:
         if lost := stdio.finish(1 if error or watch.is_cut_short else None):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     status = TIMEOUT_STATUS if watch.timed_out else exit_status(event.number)
-    status, limit_hit = 125 if error else status, "timeout" if watch.timed_out else event.limit_hit
+    status = FAILED_STATUS if error else status
+    limit_hit = "timeout" if watch.timed_out else event.limit_hit
     stdio.tell_what_was_dropped()
     target.note_exit(status, limit_hit)
-    return Outcome(status, limit_hit, denials, error, None, event.cpu_time, event.peak_memory)
+    return Outcome(status, denials, limit_hit, error, None, event.cpu_time, event.peak_memory)
 
 
 class _Watch:
