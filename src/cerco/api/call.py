@@ -25,29 +25,21 @@ _TERMINAL_SIZE = (24, 80)
 
 
 class Spawner(Protocol):
-    """Where commands run: a `Session`, which explains these, or a named sandbox's keeper."""
+    """Where commands run: a `Session`, which documents these members, or a `RemoteSession`."""
 
     @property
     def run_id(self) -> str: ...
-
     @property
     def folder(self) -> str: ...
-
     @property
     def backend(self) -> str: ...
-
     @property
     def coverage(self) -> Mapping[str, Coverage]: ...
-
     @property
     def terminal_grants(self) -> Sequence[str]: ...
-
     def facts(self) -> SandboxFacts: ...
-
     def timeout_for(self, given: float | None) -> float | None: ...
-
     def open_terminal(self) -> OwnTerminal: ...
-
     def spawn(
         self,
         argv: Sequence[bytes],
@@ -60,20 +52,13 @@ class Spawner(Protocol):
         terminal: int | None = None,
         account: str = "",
     ) -> Command: ...
-
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]: ...
-
     def note_exit(self, status: int, limit_hit: str | None) -> None: ...
     def keep_denials(self, denials: Sequence[Denial]) -> None: ...
-
     def adopt_output(self, pipe: int) -> None: ...
-
     def publish(self, port: int) -> int: ...
-
     def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None: ...
-
     def why_ended(self) -> str | None: ...
-
     def close(self) -> Sequence[Denial]: ...
 
 
@@ -115,7 +100,7 @@ class TextEncoding(NamedTuple):
     @classmethod
     def of(cls, text: bool, encoding: str | None, errors: str | None) -> "TextEncoding":
         if not encoding and not errors:
-            return _TEXT if text else _BYTES
+            return _TEXT if text else BYTES
         try:
             "".encode(encoding or "utf-8")
             codecs.lookup_error(errors or "replace")
@@ -139,18 +124,16 @@ class TextEncoding(NamedTuple):
         return data.decode(self.encoding, self.errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
-_TEXT, _BYTES = TextEncoding(True, "utf-8", "replace"), TextEncoding(False, "utf-8", "replace")
+_TEXT = TextEncoding(True, "utf-8", "replace")
+BYTES = TextEncoding(False, "utf-8", "replace")
 
 
 class TerminalHandle(Protocol):
     """A protocol for `own_terminal.TerminalRelay`, since Windows cannot import that class."""
 
     def resize(self, rows: int, columns: int) -> None: ...
-
     def interrupt(self) -> None: ...
-
     def end(self) -> None: ...
-
     def wait(self, seconds: float | None) -> None: ...
 
 
@@ -162,7 +145,7 @@ class StartedCommand(NamedTuple):
     terminal: TerminalHandle | None = None
 
     def finish_streams(self, seconds: float | None) -> OSError | None:
-        """Once the command has ended. Returns the error, if output could not be delivered."""
+        """Call this once the command has ended. Returns the error, if output was lost."""
         if self.terminal:
             self.terminal.end()
             if self.pipes[1] is None:  # a pipe's reader may come later
@@ -186,15 +169,19 @@ def start(
     *,
     wants_pid: bool,
 ) -> StartedCommand:
+    """Checks the arguments, connects the three streams, and starts the command."""
     argv = _argv(args, is_shell=options.get("shell", False))
-    env = None if (given := options.get("env")) is None else _env(given)
+    given_env = options.get("env")
+    env = None if given_env is None else _env(given_env)
     cwd = options.get("cwd")
     folder = None if cwd is None else path_of(cwd, "cwd")
     timeout = session.timeout_for(seconds_of(options.get("timeout")))
     size = _terminal_size(options)
     account = account_of(options.get("account"))
-    streams = [*streams[:2], subprocess.DEVNULL] if size else streams
-    stdio, terminal = Stdio(session.terminal_grants), None
+    if size:
+        streams = [*streams[:2], subprocess.DEVNULL]
+    stdio = Stdio(session.terminal_grants)
+    terminal = None
     ends: list[int | None] = []
     try:
         for number, stream in enumerate(streams):
@@ -232,7 +219,7 @@ def checked_size(size: Sequence[int]) -> tuple[int, int]:
 
 
 def _terminal_size(options: CallOptions) -> tuple[int, int] | None:
-    """None for a command without a terminal."""
+    """Returns None for a command without a terminal."""
     if not options.get("tty"):
         if "tty_size" in options:
             raise UsageError("tty_size needs tty=True.")
@@ -272,13 +259,13 @@ def _spawn_on_terminal(
 
 
 def require_running(session: Spawner, error: SandboxError | None = None) -> None:
-    """`error` may have come of the sandbox's end, and then has the best words for it."""
+    """Raises SandboxClosedError if the sandbox has ended, with the words of `error` if given."""
     if reason := session.why_ended():
         raise SandboxClosedError(str(error or f"{reason.rstrip('.')}. Start a new one.")) from None
 
 
 def account_of(given: object) -> str:
-    """Empty for the sandbox's own user."""
+    """Returns the account's name, which is empty for the sandbox's own user."""
     if given is None:
         return ""
     name = str(given) if type(given) is int and 0 <= given < 1 << 32 else given
@@ -350,13 +337,8 @@ def _in_shell(words: list[bytes]) -> list[bytes]:
 
     if len(words) > 1:
         raise UsageError("with shell=True on Windows, pass the whole command as one string.")
-    return [
-        os.fsencode(system_path(f"{windows_folder()}/System32/cmd.exe")),
-        b"/d",
-        b"/s",
-        b"/c",
-        *words,
-    ]
+    cmd = os.fsencode(system_path(f"{windows_folder()}/System32/cmd.exe"))
+    return [cmd, b"/d", b"/s", b"/c", *words]
 
 
 def _env(env: Mapping[str, str | None]) -> dict[bytes, bytes | None]:

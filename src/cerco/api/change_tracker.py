@@ -75,7 +75,7 @@ class ChangeTracker:
         self._host, self._perimeter, self._parallel_check = host, perimeter, parallel_check
         self._store = CheckpointStore(host.state_folder, perimeter.workspace)
         self._marker: Marker | None = None
-        self._pacing: PointTimer | None = None
+        self._point_timer: PointTimer | None = None
         self._is_over = self._is_first = False
         is_default = checkpoint is None and not review
         run = new_run(perimeter, run_id, review=review)
@@ -107,7 +107,8 @@ class ChangeTracker:
             yield store
 
     def _begin(self, store: CheckpointStore) -> None:
-        marker, self._is_first = Marker(store, self._run.id), store.is_new
+        marker = Marker(store, self._run.id)
+        self._is_first = store.is_new
         try:
             if self._run.kind == "review":
                 from cerco.undo import notices, review_start
@@ -126,7 +127,7 @@ class ChangeTracker:
         self._marker = marker
         if self._run.kind == "checkpoint":
             marker.keep_beating()
-            self._pacing = PointTimer(self.take_point)
+            self._point_timer = PointTimer(self.take_point)
 
     def _first_tree(self, store: CheckpointStore) -> str:
         run = self._run
@@ -156,7 +157,7 @@ class ChangeTracker:
 
     def watch_for_idleness(self) -> None:
         """Call before the first command, and then tell `idleness` of each."""
-        if self._pacing and self._marker:
+        if self._point_timer and self._marker:
             from cerco.undo.idle import IdlePeriods
 
             with contextlib.suppress(OSError):
@@ -164,7 +165,7 @@ class ChangeTracker:
                 self._marker.on_beat = self.idleness.publish
 
     def describe(self, words: Sequence[str]) -> None:
-        """Only the first call counts, and later ones cost nothing."""
+        """Names the run after its first command. Later calls cost nothing."""
         if self._run.command:
             return
         command = " ".join(shell_word(word[:_LONGEST_COMMAND]) for word in words[:_LONGEST_COMMAND])
@@ -174,7 +175,7 @@ class ChangeTracker:
                 self._store.name_command(self._run)
 
     def take_point(self) -> None:
-        """If the workspace has changed since the last one."""
+        """Takes a restore point, if the workspace has changed since the last one."""
         store = self._store.another()
         cache = load_scan_cache(store)
         if cache.tree == self._last_point and cache.scope and cache.is_current(store.workspace):
@@ -187,16 +188,16 @@ class ChangeTracker:
                 retention.fit(store, self._run.max_size)
 
     def pause(self) -> None:
-        """Before this process is stopped."""
-        if self._pacing:
-            self._pacing.pause()
+        """Call this before the process is stopped."""
+        if self._point_timer:
+            self._point_timer.pause()
 
     def resume(self) -> None:
-        if self._pacing:
-            self._pacing.resume()
+        if self._point_timer:
+            self._point_timer.resume()
 
     def checkpoint(self) -> Checkpoint:
-        """It was asked for, so it covers everything, and so does the run from here on."""
+        """Takes a checkpoint with no budget. From here on, the run has no budget either."""
         from cerco.undo import packing, points
         from cerco.undo.handles import Checkpoint
 
@@ -228,7 +229,8 @@ class ChangeTracker:
         from cerco.undo.scan import ScanOptions
 
         had_budget, idleness = self._run.has_budget, self.idleness
-        start, idle_since = time.time_ns(), idleness.since if idleness else None
+        start = time.time_ns()
+        idle_since = idleness.since if idleness else None
         most = self._run.max_size if had_budget else None
         scan_options = ScanOptions("taking a checkpoint", self._busy_since, most)
         root, left_out = run_recording.look(
@@ -264,7 +266,7 @@ class ChangeTracker:
         return Changes(store, run, edits, spares_yours=True)
 
     def finish(self, *, tells: bool = True) -> list[str]:
-        """Raises nothing: what cannot be recorded now, the next command records."""
+        """Records the run's changes, and returns lines about them. A failure is one of those."""
         if not self._end() or self._marker is None:
             return []
         try:
@@ -305,6 +307,7 @@ class ChangeTracker:
         return is_as_it_was and self._is_current(cache)
 
     def abandon(self) -> None:
+        """Forgets the run, because its sandbox has failed to start."""
         if self._end() and self._marker:
             with contextlib.suppress(OSError):
                 self._store.forget(self._run.id)
@@ -312,10 +315,10 @@ class ChangeTracker:
             self._marker.release(is_done=True)
 
     def _end(self) -> bool:
-        """Whether this is the first call."""
+        """Stops the background work. Returns False if it was stopped already."""
         was_over, self._is_over = self._is_over, True
-        if self._pacing:
-            self._pacing.stop()
+        if self._point_timer:
+            self._point_timer.stop()
         if self.idleness:
             self.idleness.close()
         return not was_over

@@ -24,7 +24,7 @@ def save_tree(source: IO[bytes], top: str, most: int) -> list[str]:
         nonlocal room
         for chunk in chunks:
             room -= len(chunk)
-            if most >= 0 > room:
+            if most >= 0 and room < 0:
                 raise OSError(errno.EFBIG, f"Over max_size, which is {most} bytes", top)
             yield chunk
 

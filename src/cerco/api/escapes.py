@@ -113,7 +113,7 @@ _patterns = functools.cache(_Patterns)
 
 
 class EscapeFilter:
-    """For one stream, which may be cut into pieces anywhere."""
+    """Filters one stream, which may be cut into pieces anywhere."""
 
     def __init__(self, grants: Collection[str], encoding: str | None) -> None:
         self._grants = frozenset(grants)

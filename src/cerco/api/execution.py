@@ -24,12 +24,13 @@ class Execution:
         call.check_known(options, _KNOWN)
         self._session, self._args = session, args
         self._coding = TextEncoding.of(text, options.get("encoding"), options.get("errors"))
-        limit, given = options.get("max_output", MAX_OUTPUT), options.get("input")
+        limit = options.get("max_output", MAX_OUTPUT)
         if not isinstance(limit, int) or limit < 0:
             raise UsageError("max_output must be a number of bytes, zero or more.")
         tail = options.get("keep_tail", 0)
         if not isinstance(tail, int) or not 0 <= tail <= limit:
             raise UsageError("keep_tail must be a number of bytes, from zero to max_output.")
+        given = options.get("input")
         if given is not None and options.get("stdin") is not None:
             raise UsageError("pass either input or stdin, not both.")
         data = b"" if given is None else self._coding.encode(given)
@@ -85,7 +86,8 @@ class Execution:
             self._session.note_exit(status, limit_hit)
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
-        is_limited, cut = limit_hit and not timed_out, self._exchange.cut
+        is_limited = limit_hit and not timed_out
+        cut = self._exchange.cut
         return Result(
             args=self._args,
             returncode=status,

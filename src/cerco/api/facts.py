@@ -9,11 +9,11 @@ from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import abbreviate, is_within
 
 _LIMIT_TEXTS = {
-    "memory": "the sandbox, with the files in its /tmp, reached its {1}memory limit{0}",
-    "processes": "the sandbox reached its {1}limit{0} processes and threads",
-    "file_size": "a file reached the size limit{0}",
-    "tmp_size": "the sandbox's /tmp, /var/tmp or /dev/shm reached its size limit{0}",
-    "disk_reserve": "the sandbox was filling a disk, and reached the {1}reserve{0}",
+    "memory": "the sandbox, with the files in its /tmp, reached its {default}memory limit{of}",
+    "processes": "the sandbox reached its {default}limit{of} processes and threads",
+    "file_size": "a file reached the size limit{of}",
+    "tmp_size": "the sandbox's /tmp, /var/tmp or /dev/shm reached its size limit{of}",
+    "disk_reserve": "the sandbox was filling a disk, and reached the {default}reserve{of}",
 }
 
 
@@ -36,7 +36,7 @@ class SandboxFacts(NamedTuple):
         return abbreviate(path, self.workspace, self.home)
 
     def about_limit(self, name: str | None) -> str | None:
-        """What was reached, and how to allow more."""
+        """Says which limit was reached, and how to allow more."""
         if name is None:
             return None
         from cerco.core.policy.limits import defaults, shown_limit
@@ -51,7 +51,7 @@ class SandboxFacts(NamedTuple):
             # A small disk has a smaller default reserve. Under WSL, only the guest has the figures.
             up_to = "up to " if is_default and name == "disk_reserve" else ""
             figure = "" if value is None else f" of {up_to}{shown_limit(name, value)}"
-            what = _LIMIT_TEXTS[name].format(figure, "default " * is_default)
+            what = _LIMIT_TEXTS[name].format(of=figure, default="default " if is_default else "")
             advice = f"raise {name} under [process]"
             if name == "disk_reserve":
                 advice = f"free some space, or lower {name} under [process]"
@@ -61,7 +61,7 @@ class SandboxFacts(NamedTuple):
         )
 
     def start_folder(self) -> str:
-        """The current folder, if it is in the workspace."""
+        """A command starts in the current folder, if that is in the workspace."""
         if self.folder:
             return self.folder
         try:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 from cerco.api import call, file_commands, file_worker
-from cerco.api.call import CallOptions, RunOptions, Spawner, TextEncoding, Word
+from cerco.api.call import BYTES, CallOptions, RunOptions, Spawner, Word
 from cerco.api.downloads import save_tree
 from cerco.api.execution import Execution
 from cerco.api.process import Process
@@ -91,7 +91,7 @@ class Files:
         Text is written as UTF-8. A binary file, or an iterable of bytes, is sent as it is read.
         """
         if isinstance(content, bytes | bytearray | memoryview | str):
-            data = TextEncoding.of(False, None, None).encode(content)
+            data = BYTES.encode(content)
             self._run("write", path, len(data), input=data)
             return
         if not isinstance(content, Iterable) and not hasattr(content, "read"):
@@ -178,9 +178,7 @@ class Files:
         argv = file_commands.command(verb, _path(path), *details)
         options = CallOptions(account=self._account)
         started = call.start(self._session, argv, options, [subprocess.PIPE] * 3, wants_pid=True)
-        process = Process(
-            self._sandbox, self._session, argv, started, TextEncoding.of(False, None, None)
-        )
+        process = Process(self._sandbox, self._session, argv, started, BYTES)
         assert process.stdin and process.stdout and process.stderr
 
         def raise_workers_failure() -> None:
@@ -208,7 +206,9 @@ class Files:
     def _raise_if_undone(self, denials: Sequence[Denial], argv: Sequence[str]) -> None:
         """The guard takes a change to a protected name back, after the worker has succeeded."""
         undone = [each for each in denials if each.is_from_guard and each.blocked]
-        for path in argv[2 : 4 if argv[1] == "rename" else 3] if undone else ():
+        if not undone:
+            return
+        for path in argv[2:4] if argv[1] == "rename" else argv[2:3]:
             real = self.realpath(path)
             for each in undone:
                 if is_within(real, each.target) or is_within(each.target, real):
@@ -253,14 +253,8 @@ def _not_content(given: object) -> str:
 
 
 def _infos(output: bytes) -> list[FileInfo]:
-    return [
-        FileInfo(
-            name,
-            _KINDS.get(stat.S_IFMT(mode), "other"),
-            size,
-            stat.S_IMODE(mode),
-            modified / 1e9,
-            target or None,
-        )
-        for name, mode, size, modified, target in file_worker.records(io.BytesIO(output))
-    ]
+    infos = []
+    for name, mode, size, modified, target in file_worker.records(io.BytesIO(output)):
+        kind = _KINDS.get(stat.S_IFMT(mode), "other")
+        infos.append(FileInfo(name, kind, size, stat.S_IMODE(mode), modified / 1e9, target or None))
+    return infos

@@ -120,10 +120,13 @@ _PATIENCE = 10
 
 
 class GitBroker:
+    """Provides the script and git's settings for it, and serves each request that it makes."""
+
     def __init__(self, perimeter: Perimeter, host: Host, record: Callable[[Denial], None]) -> None:
         self._perimeter, self._host, self._record = perimeter, host, record
         self._settings = GitSettings(perimeter.workspace, host, Disk())
-        self._signs, pushes = (name in perimeter.presets for name in ("git-sign", "git-push"))
+        self._signs = "git-sign" in perimeter.presets
+        pushes = "git-push" in perimeter.presets
         self._remotes = self._settings.own_remotes() if pushes else []
         if pushes and not self._remotes:
             raise PolicyError(
@@ -188,7 +191,7 @@ class GitBroker:
         return network._replace(credentials=tuple(credentials)), passwords
 
     def receive(self, line: bytes) -> bool:
-        """Returns whether the line was for it."""
+        """Takes one untrusted line from inside. Returns False if it is not from the script."""
         if line == b"git - refused":
             self._refuse_signing("your signing keys are outside the sandbox", _FIX)
         elif (found := _REQUEST.fullmatch(os.fsdecode(line))) and self._slots.acquire(timeout=1):
@@ -241,9 +244,8 @@ class GitBroker:
                 time.sleep(0.005)
                 continue
             status = os.fstat(fd)
-            if (stat.S_ISREG if name == "status" else stat.S_ISFIFO)(
-                status.st_mode
-            ) and status.st_nlink == 1:
+            is_right_kind = stat.S_ISREG if name == "status" else stat.S_ISFIFO
+            if is_right_kind(status.st_mode) and status.st_nlink == 1:
                 os.set_blocking(fd, True)
                 return Descriptor(fd)
             os.close(fd)
@@ -288,7 +290,7 @@ class GitBroker:
         return self._programs.run(argv, output, log, source)
 
     def _with_login(self, credential: Credential, remote: GitRemote) -> tuple[Credential, str]:
-        """With its password. Git runs in no repository, so it reads only the person's config."""
+        """Asks git for the log-in. It runs in no repository, so reads only the person's config."""
         variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": os.devnull}
         if not remote.is_pushed_to:
             # A fetch may well need no log-in, so the person is not asked for one at each start.

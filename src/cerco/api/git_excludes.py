@@ -24,14 +24,17 @@ from cerco.core.policy.loader.view import may_copy
 from cerco.core.policy.perimeter import Perimeter
 
 _MOST_REPOSITORIES = 200
-# Or, in a sparse checkout, git would take the skip-worktree flag off a denied file that it can see.
+# Without this, git in a sparse checkout takes the skip-worktree flag off a denied file it sees.
 _KEEPS_FLAGS = Setting("sparse", None, "expectFilesOutsideOfPatterns", "true")
 
 
 def provide(
     denied: Sequence[str], perimeter: Perimeter, disk: Disk, on_host: str, inside: str
 ) -> dict[str, str]:
-    """Writes them to the run's folder, which has these two paths. Returns settings for git."""
+    """Writes the lists to the run's folder, `on_host`, which commands see as `inside`.
+
+    Returns the settings that make git read them.
+    """
     settings, host = {}, Host.current()
     by_top = sorted(_patterns_by_top(denied, perimeter.workspace, disk).items())
     with open_folder(on_host) as folder:
@@ -58,7 +61,7 @@ def _patterns_by_top(denied: Sequence[str], workspace: str, disk: Disk) -> dict[
 
 
 def _literal(path: str) -> str:
-    """As a pattern. A line cannot hold a line's end, so any character stands for that."""
+    """Escapes a path for an ignore file. That cannot hold a newline, so `?` stands for one."""
     return re.sub(r"[\n\r]", "?", re.sub(r"[][*?\\ ]", r"\\\g<0>", path))
 
 

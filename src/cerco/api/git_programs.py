@@ -69,7 +69,7 @@ class HostPrograms:
             self._processes.discard(process)
 
     def output(self, argv: Sequence[str], feed: bytes = b"", **variables: str) -> bytes:
-        """Empty if the program fails. Its messages are dropped, as they might hold a secret."""
+        """Returns stdout, or nothing on failure. Stderr is dropped, as it might hold a secret."""
         process = self._start(argv, subprocess.PIPE, subprocess.DEVNULL, **variables)
         try:
             printed, _ = process.communicate(feed)
@@ -113,7 +113,7 @@ class HostPrograms:
         return any(self._rules.is_writable(at) for step in shown for at in (step, *ancestors(step)))
 
     def _environ(self) -> dict[str, str]:
-        """With a PATH on which the agent can put nothing."""
+        """Returns the host's variables, with a PATH on which the agent can put nothing."""
         safe = (each for each in search_path(self._host.environ) if not self._can_be_changed(each))
         return {**self._host.environ, "PATH": ":".join(safe)}
 

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from cerco.api import call
-from cerco.api.call import Spawner, TextEncoding
+from cerco.api.call import BYTES, Spawner
 from cerco.api.files import Files
 from cerco.api.process import Process
 from cerco.core.host import runtime
@@ -105,7 +105,8 @@ class Interpreter:
         seconds = self._session.timeout_for(call.seconds_of(timeout))
         with self._turn:
             earlier, driver = self._driver, self._running_driver()
-            self._cells, self._running = self._cells + 1, unwanted
+            self._cells += 1
+            self._running = unwanted
             code = "" if unwanted.is_set() else code
             self._send(
                 {"number": self._cells, "code": code, "timeout": seconds, "most": max_output}
@@ -119,7 +120,7 @@ class Interpreter:
         self._send({"interrupt": self._cells})
 
     def _withdraw(self, unwanted: threading.Event) -> None:
-        """One cell, whether it is running or still waits for its turn."""
+        """Cancels one cell, whether it is running or still waits for its turn."""
         unwanted.set()
         if self._running is unwanted:
             self.interrupt()
@@ -147,7 +148,7 @@ class Interpreter:
                 self._driver.stdin.flush()
 
     def _answer(self, driver: Process, shape: type[Shape], seconds: float | None) -> Shape:
-        """The code in the sandbox can stop the driver, or speak in its place."""
+        """Reads one bounded answer, since code inside can stop the driver or speak for it."""
         assert driver.stdout is not None
         patience = min((seconds or math.inf) + _START_SECONDS, threading.TIMEOUT_MAX)
         watchdog = threading.Timer(patience, driver.kill)
@@ -186,7 +187,7 @@ class Interpreter:
         return self._driver
 
     def _try_each(self, pythons: Sequence[str], packages: Sequence[str]) -> _Greeting:
-        """Returns that of the one which started, or else of the first that ran at all."""
+        """Returns the greeting of the Python that started, or else of the first that ran."""
         with open(f"{runtime.PACKAGE_FOLDER}/api/kernel_driver.py", encoding="utf-8") as file:
             source = file.read()
         failures = []
@@ -196,7 +197,7 @@ class Interpreter:
             # The policy's timeout is each cell's. Only the ceiling's bounds the kernel's life.
             life = self._session.timeout_for(math.inf)
             started = started._replace(timeout=None if life == math.inf else life)
-            driver = Process(None, self._session, argv, started, TextEncoding.of(False, None, None))
+            driver = Process(None, self._session, argv, started, BYTES)
             try:
                 greeting = self._answer(driver, _Greeting, 1)
             except SandboxError:

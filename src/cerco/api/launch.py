@@ -85,6 +85,7 @@ class Launch:
         self._waking = RLock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
+        self.policy: Perimeter  # from `start` on
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
 
     def start(self, name: str, policy: Perimeter, enforced: Perimeter, disk: Disk) -> None:
@@ -202,8 +203,7 @@ class Launch:
         return True
 
     def set_policy(self, policy: Perimeter) -> None:
-        self.policy: Perimeter = policy
-        self.digest = policy_digest(policy)
+        self.policy, self.digest = policy, policy_digest(policy)
 
     def is_idle(self) -> bool:
         try:

@@ -31,7 +31,7 @@ _ONE_RETRY = dict.fromkeys(("PIP_RETRIES", "UV_HTTP_RETRIES", "CARGO_NET_RETRY")
 
 
 def variables(port: int) -> dict[str, str]:
-    """They lead to a proxy at this port, which refuses every host."""
+    """Returns the variables that lead programs to a proxy at this port, which refuses all."""
     env = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{port}")
     env["no_proxy"] = f"{_OWN_NAMES},{os.uname().nodename}"
     return env | {name.upper(): value for name, value in env.items()} | _ONE_RETRY

@@ -30,9 +30,9 @@ class MisplacedFiles:
 
     def describe(self) -> str | None:
         """Call once the sandbox has ended, and its home has the name that it will keep."""
-        if not (paths := {path for path, _ in self._candidates() - self._expected} - {"/go"}):
-            return None
-        if not (misplaced := sorted(paths - own_paths(self._perimeter, self._home))):
+        paths = {path for path, _ in self._candidates() - self._expected} - {"/go"}
+        misplaced = sorted(paths - own_paths(self._perimeter, self._home)) if paths else []
+        if not misplaced:
             return None
         more = f" (and {len(misplaced) - 1} more)" if len(misplaced) > 1 else ""
         home = present_path(self._perimeter.kept_folder, self._home)
@@ -43,11 +43,8 @@ class MisplacedFiles:
         return f"{what} went to the sandbox's private home, not to yours. {way}"
 
     def _candidates(self) -> set[tuple[str, int]]:
-        home, kept, found = (
-            self._perimeter.home,
-            self._perimeter.kept_folder,
-            set[tuple[str, int]](),
-        )
+        home, kept = self._perimeter.home, self._perimeter.kept_folder
+        found: set[tuple[str, int]] = set()
         if not self._home:
             return found
         above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
@@ -62,7 +59,7 @@ class MisplacedFiles:
 
 
 def _entries(private: str, folder: str) -> Iterator[tuple[str, int]]:
-    """A file comes with the time of its last write, so that each one is told.
+    """Yields each path with the time of its last write, so that a rewritten file counts as new.
 
     No link is followed: without mounts, one leads to the repository around the workspace.
     """

@@ -53,7 +53,7 @@ class TerminalRelay:
         self._control(termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def interrupt(self) -> None:
-        """SIGINT for the job in the foreground, whatever mode it has put the terminal in."""
+        """Sends SIGINT to the foreground job, whatever mode it has put the terminal in."""
         self._control(_TIOCSIG, signal.SIGINT)
 
     def _control(self, request: int, argument: int | bytes) -> None:
@@ -68,7 +68,7 @@ class TerminalRelay:
                 os.write(self._ender, b".")
 
     def wait(self, seconds: float | None) -> None:
-        """For the end of the output."""
+        """Waits until all output has been delivered."""
         self._delivered.wait(seconds)
 
     def _relay(self) -> None:
@@ -94,7 +94,7 @@ class TerminalRelay:
             self._release()
 
     def _converse(self) -> bytes:
-        """Until the command ends. Returns the output that is still to be delivered."""
+        """Copies both ways until the command ends. Returns the output not yet delivered."""
         typed, shown, has_input = b"", b"", True
         while True:
             poll = waiting.poll()
@@ -120,7 +120,7 @@ class TerminalRelay:
                 shown = chunk
 
     def _read(self) -> bytes | None:
-        """None once nothing has the terminal open."""
+        """Returns None once nothing has the terminal open."""
         try:
             return os.read(self._master, _CHUNK) or None
         except BlockingIOError:

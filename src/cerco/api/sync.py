@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 Mode = Literal["enforce", "learn", "permissive"]
 # An idle sandbox holds about 12 descriptors, its proxy as many again, and each command 4 or more.
-_EACH = 64
+_DESCRIPTORS_EACH = 64
 _sandboxes: "weakref.WeakSet[object]" = weakref.WeakSet()
 _counting = threading.Lock()
 
@@ -88,7 +88,7 @@ class Sandbox(Commands):
     ) -> None:
         options = _checked_options(policy, on_request, given)
         options = options._replace(keeps_running=self._keeps_running, opens_terminals=True)
-        make_room_for(self)
+        _make_room_for(self)
         self._adopt(start_session(options))
 
     def _adopt(self, session: Session) -> None:
@@ -135,15 +135,15 @@ class Sandbox(Commands):
 
 
 def sandbox_around(start: Callable[[], Session]) -> Sandbox:
-    """For a session that `Sandbox`'s own arguments cannot describe."""
+    """Wraps a session that `Sandbox`'s own arguments cannot describe."""
     sandbox = Sandbox.__new__(Sandbox)
-    make_room_for(sandbox)
+    _make_room_for(sandbox)
     sandbox._adopt(start())
     return sandbox
 
 
 class _SingleUse(Sandbox):
-    """For one command, so a grant that cannot reach it goes to the workspace's next run."""
+    """It runs one command, so a grant that cannot reach that goes to the workspace's next run."""
 
     _keeps_running = False
 
@@ -222,7 +222,7 @@ def _checked_options(
 
 
 def _close_and_tell(session: Session) -> None:
-    """No result is left to carry these denials."""
+    """Prints the late denials, since no result is left to carry them."""
     for denial in session.close():
         say(denial.describe(printable(denial.target)))
     session.record_changes(tells=False)
@@ -271,8 +271,8 @@ def _source(policy: "Policy | Path | None") -> Source | str | None:
     return source_of(policy)
 
 
-def make_room_for(sandbox: object) -> None:
-    """Call it before the sandbox starts, since hundreds may be starting at once.
+def _make_room_for(sandbox: object) -> None:
+    """Raises the limit on descriptors. Call it before the start, as hundreds may start at once.
 
     The limit stays as it is while sandboxes take less than half of it, because `select` fails on a
     higher descriptor, and the program around us may use it.
@@ -282,7 +282,7 @@ def make_room_for(sandbox: object) -> None:
 
         with _counting:
             _sandboxes.add(sandbox)
-            wanted = 2 * _EACH * len(_sandboxes)
+            wanted = 2 * _DESCRIPTORS_EACH * len(_sandboxes)
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             if 0 <= soft < wanted:
                 wanted = wanted if hard < 0 else min(wanted, hard)

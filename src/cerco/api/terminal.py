@@ -11,12 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from cerco import terminal
+from cerco.api.relay import with_latest
 from cerco.core.host.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cerco.api.escapes import EscapeFilter
-
-from cerco.api.relay import with_latest
 
 if sys.platform == "win32":
     raise ImportError("this module needs a POSIX system")
@@ -208,7 +207,7 @@ class Terminal:
                 return
 
     def _show_output(self) -> bool:
-        """Whether there was any. It never waits: a stalled terminal must not delay a timeout."""
+        """Returns whether there was output. It never waits, or a stall would delay a timeout."""
         read_before = self._read
         data, self._unshown = self._unshown or self._read_output(), b""
         while self._interjections:

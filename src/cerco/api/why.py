@@ -145,7 +145,7 @@ def _may_tell(denial: Denial, perimeter: Perimeter) -> bool:
 
 
 def _by_policy(access: Access, perimeter: Perimeter) -> _Entry | None:
-    """None if it is allowed."""
+    """Explains what the policy says of an access, or returns None if it allows it."""
     path = perimeter.in_real_home(os.path.normpath(access.target).replace(os.sep, "/"))
     decision = decide(perimeter, Access(access.operation, path, on_host=True))
     if decision.allowed:
@@ -173,7 +173,7 @@ def _by_policy(access: Access, perimeter: Perimeter) -> _Entry | None:
 def _by_denial(
     denial: Denial, members: list[Denial], perimeter: Perimeter, disk: Disk, has_proxy: bool
 ) -> _Entry | None:
-    """None if it has been granted since."""
+    """Explains a denial, or returns None if the access has been granted since."""
     advice = _FINAL
     if request := request_for(denial, members, perimeter, disk):
         outcome = judge(perimeter, *request).outcome

@@ -62,7 +62,7 @@ def settings_for(order: Mapping[str, Any], drives: Drives) -> Settings:
 
 
 class _Output:
-    """A command's end is told only after what it wrote has been delivered."""
+    """Sends one stream of a command to Windows, which hears of the end only after the output."""
 
     def __init__(self, link: PipeLink, stream: int, ended: threading.Event) -> None:
         self._fd, self.inside = os.pipe()
@@ -145,7 +145,8 @@ class _Guest:
         return answers[question]()
 
     def _spawn(self, number: int, spawn: Spawn) -> None:
-        ended, (stdin, feed) = threading.Event(), os.pipe()
+        ended = threading.Event()
+        stdin, feed = os.pipe()
         self._link.receive_stream(
             4 * number, lambda data: write_all(feed, data), lambda _: os.close(feed)
         )

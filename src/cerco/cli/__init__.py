@@ -89,7 +89,7 @@ def _begin_early_start(words: tuple[str, ...]) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Otherwise the next file opened would become the command's stdin or stdout."""
+    """Opens the null device for a closed standard stream, or the next file would become that."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)

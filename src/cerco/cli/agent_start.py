@@ -68,7 +68,7 @@ def _with_preset(options: Options, name: str) -> Options:
 
 
 def _credentials(perimeter: Perimeter, name: str) -> list[Credential]:
-    """Two presets may share one, and it then bears the first one's name."""
+    """Two presets may share a credential, which then bears the first preset's name."""
     found = perimeter.network.credentials if perimeter.network else ()
     own = [each for each in found if each.preset == name]
     return own or [each for each in found if each.env in AGENTS[name].variables]
@@ -81,7 +81,7 @@ def _check_keys(perimeter: Perimeter, name: str) -> None:
 
 
 def _ask(name: str, credentials: list[Credential]) -> str:
-    """One of "yes", "always" and "no"."""
+    """Asks whether to use the preset. Returns "yes", "always" or "no"."""
     hosts = dict.fromkeys(each.host.written.removesuffix(":443") for each in credentials)
     keys = dict.fromkeys(LOGINS[c.login].label if c.login else f"${c.env}" for c in credentials)
     if not credentials:

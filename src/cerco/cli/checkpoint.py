@@ -7,7 +7,7 @@ import sys
 
 from cerco.api.change_tracker import new_run
 from cerco.cli import past_runs, printing
-from cerco.cli.parser import Parser, add_workspace
+from cerco.cli.parser import Parser, add_policy_file, add_workspace
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import say
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -22,9 +22,7 @@ from cerco.undo.store import CheckpointStore
 
 def configure(parser: Parser) -> None:
     add_workspace(parser)
-    parser.add_argument(
-        "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
-    )
+    add_policy_file(parser)
     parser.add_argument("--all", action="store_true", help="leave nothing out for its size or kind")
     parser.add_argument("--json", action="store_true", help="print the point as JSON")
 

@@ -60,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 class _Stopped(KeyboardInterrupt):
-    """By a signal other than Ctrl-C's."""
+    """Is raised for SIGTERM and SIGHUP, so that they clear up as Ctrl-C does."""
 
 
 def _stop(number: int, _: object) -> None:

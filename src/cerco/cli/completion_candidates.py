@@ -22,7 +22,7 @@ class Candidates(NamedTuple):
 
 
 def candidates_for(words: Sequence[str]) -> Candidates:
-    """For the words after `cerco`, of which the last is being typed."""
+    """`words` are those after `cerco`, and the last of them is being typed."""
     *typed, current = words
     try:
         found = _after(typed, current) if typed else Candidates("words", COMMANDS)

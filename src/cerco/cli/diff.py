@@ -43,7 +43,8 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    waiting, in_full = held.ChosenHeldChanges(arguments), arguments.form != "stat"
+    waiting = held.ChosenHeldChanges(arguments)
+    in_full = arguments.form != "stat"
     has_runs = past_runs.store_of(arguments, Host.current()).exists()
     is_alone = arguments.held or bool(waiting.held and not has_runs)
     if not is_alone:
@@ -93,7 +94,7 @@ def _harmless(chunk: bytes) -> bytes:
 
 
 def _say_the_rest(changes: list[Change], omitted: list[Change]) -> None:
-    """What a patch has no place for."""
+    """Tells on stderr of the warnings and the changes that a patch cannot hold."""
     for change in changes:
         if change.warning:
             say(f"the host may later run {printable(change.path)}: {change.warning}")
@@ -102,7 +103,10 @@ def _say_the_rest(changes: list[Change], omitted: list[Change]) -> None:
     implied = implied_folders(changes)
     names = [change.path for change in omitted if change.path not in implied]
     in_git = {change.path for change in omitted if is_git_data(change)}
-    if names := [name for name in names if name not in in_git] + (["git's data"] if in_git else []):
+    names = [name for name in names if name not in in_git]
+    if in_git:
+        names.append("git's data")
+    if names:
         say(f"not in the patch (see --stat): {listed(names)}")
 
 

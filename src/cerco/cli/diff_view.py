@@ -62,7 +62,7 @@ class DiffView:
         self._conclude(run, [change for _, change in pairs])
 
     def line_counts(self, edit: Edit) -> tuple[int, int] | None:
-        """Added and removed. None for what is not text."""
+        """Returns the number of lines added and removed, or None for what is not text."""
         texts = self._texts(edit)
         if texts is None:
             return None
@@ -84,17 +84,19 @@ class DiffView:
         return texts_of(Edit(edit.path, before, after), self._objects)
 
     def _details(self, edit: Edit, *, is_text: bool) -> str:
-        """What the lines do not show."""
+        """Describes the part of a change that its lines do not show, such as the mode."""
         before, after = edit.before, edit.after
         sides = [side for side in (before, after) if side]
         details = []
         if len({kind_of(side) for side in sides}) > 1 or not is_file(sides[0]):
             kinds = dict.fromkeys(self._spelled(side) for side in sides)
-            details += [] if list(kinds) == ["folder"] else [" => ".join(kinds)]
+            if list(kinds) != ["folder"]:
+                details.append(" => ".join(kinds))
         if before and after and before.mode != after.mode and kind_of(before) == kind_of(after):
             details.append(f"mode {stat.S_IMODE(before.mode):o} => {stat.S_IMODE(after.mode):o}")
-        if before and after and None not in (before.attributes, after.attributes):
-            details += ["ACL or extended attributes"] * (before.attributes != after.attributes)
+        attributes = {side.attributes for side in sides}
+        if len(attributes) > 1 and None not in attributes:
+            details.append("ACL or extended attributes")
         sizes = [shown_size(side.size) for side in sides if is_file(side)]
         if sizes and self._boundary.is_secret(edit.path):
             details.append("not shown, as the policy denies it")

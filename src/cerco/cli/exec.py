@@ -8,8 +8,7 @@ import os
 from fnmatch import fnmatchcase
 
 from cerco.cli.exec_main import run_in_named_sandbox
-from cerco.cli.parser import Parser, duration_of, variables_of
-from cerco.errors import UsageError
+from cerco.cli.parser import Parser, add_report, command_of, duration_of, variables_of
 
 
 def configure(parser: Parser) -> None:
@@ -28,20 +27,17 @@ def _configure_after_name(parser: Parser) -> None:
         help="pass this variable in, or set it",
     )
     parser.add_argument("--timeout", metavar="30s", help="instead of the sandbox's own")
-    parser.add_argument(
-        "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
-    )
+    add_report(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.command and arguments.command[0].startswith("-"):
         # All that follows the name was taken for the command.
-        _configure_after_name(rest := Parser(prog="cerco exec", description=__doc__))
+        rest = Parser(prog="cerco exec", description=__doc__)
+        _configure_after_name(rest)
         rest.parse_args(arguments.command, arguments)
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command or not command[0]:
-        raise UsageError("there is no command to run. For example: cerco exec NAME -- ls -l")
+    command = command_of(arguments, "cerco exec NAME")
     timeout = duration_of("--timeout", arguments.timeout)
     passed, values = variables_of(arguments.env)
     env = {

@@ -9,7 +9,7 @@ import re
 import sys
 
 from cerco.cli import printing
-from cerco.cli.parser import Parser, add_policy_flags, inspect, meanings
+from cerco.cli.parser import Parser, add_policy_flags, path_meanings, perimeter_of
 from cerco.core.host.paths import as_written, is_within
 from cerco.core.host.text import native, shell_word
 from cerco.core.policy.loader.access import explain, names_a_path, path_from
@@ -37,9 +37,9 @@ def execute(arguments: argparse.Namespace) -> int:
         return _list_withheld(arguments) if target is None else _explain_variable(arguments)
     if target is None:
         raise UsageError(f"name what to {operation}, as in: cerco explain read ~/.ssh")
-    perimeter, disk = inspect(arguments)
+    perimeter, disk = perimeter_of(arguments)
     if target and names_a_path(operation, target):
-        target = path_from(meanings(target, perimeter.workspace)[0], perimeter)
+        target = path_from(path_meanings(target, perimeter.workspace)[0], perimeter)
     # The suggested flag is typed in the current folder, which may lie deeper.
     if is_within(here := current_folder(), perimeter.workspace):
         perimeter = perimeter._replace(workspace=here)
@@ -55,14 +55,14 @@ def _explain_variable(arguments: argparse.Namespace) -> int:
     name = name.upper() if sys.platform == "win32" else name
     is_set = name in os.environ
     os.environ.setdefault(name, "")  # to learn whether it would be passed
-    decision = _decide_variable(inspect(arguments)[0], name)
+    decision = _decide_variable(perimeter_of(arguments)[0], name)
     if not is_set and decision.rule == "env":
         decision = decision._replace(reason=f"{decision.reason}; it is not set here")
     return _show("env", name, decision, arguments.json)
 
 
 def _list_withheld(arguments: argparse.Namespace) -> int:
-    perimeter = inspect(arguments)[0]
+    perimeter = perimeter_of(arguments)[0]
     names = sorted(os.environ.keys() - {"_", "OLDPWD", "SHLVL"})  # each shell sets its own
     names = [name for name in names if not _decide_variable(perimeter, name).allowed]
     if arguments.json:

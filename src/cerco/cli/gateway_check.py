@@ -47,9 +47,8 @@ def check(asked: argparse.Namespace) -> int:
     )
     for agent in config.agents:
         _show_tools(config, agent)
-    if without := [
-        x.name for x in config.agents.values() if not (x.settings.model or settings.model)
-    ]:
+    without = [x.name for x in config.agents.values() if not (x.settings.model or settings.model)]
+    if without:
         line()
         line(f"There is no [model] for {', '.join(without)}, so only tool calls and MCP work.")
     return 0
@@ -92,18 +91,19 @@ def _show_tools(config: Config, agent: str) -> None:
     own, connections = config.agents[agent], config.settings.connections
 
     def remark(tool: AgentTool) -> str:
+        action = tool.action
         try:
-            if isinstance(action := tool.action, Http):
+            if isinstance(action, Http):
                 check_grant(action.connection, connections[action.connection], agent, action.scopes)
             if isinstance(action, Mcp) and (name := own.settings.servers[action.server].connection):
                 check_grant(name, connections[name], agent)
         except Refusal as refusal:
             return f"always refused: {refusal.reason}"
         remarks = [f"approval: {tool.approval_rule}"] if tool.approval else []
-        if isinstance(action, Mcp) and (action.tool or tool.name) not in own.pins.get(
-            action.server, ()
-        ):
-            remarks.append("not pinned")
+        if isinstance(action, Mcp):
+            pinned = own.pins.get(action.server, ())
+            if (action.tool or tool.name) not in pinned:
+                remarks.append("not pinned")
         return "; ".join(remarks)
 
     tools = Toolbox(own.settings).tools.values()

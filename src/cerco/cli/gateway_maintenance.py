@@ -111,21 +111,19 @@ def pin(arguments: argparse.Namespace) -> int:
     from cerco.gateway.maintenance.pin import offered_pins
 
     config = load_config(arguments.folder, is_pinning=True)
-    current, changed = CurrentConfig(config, Secrets(config)), {}
+    current = CurrentConfig(config, Secrets(config))
+    changed = {}
     start_logging(current, has_requests=False)
     for agent in config.agents.values():
-        pins, path = (
-            asyncio.run(offered_pins(current, agent, arguments.backend)),
-            agent.folder / PINS_FILE,
-        )
+        pins = asyncio.run(offered_pins(current, agent, arguments.backend))
+        path = agent.folder / PINS_FILE
         old = path.read_text(errors="replace") if path.exists() else ""
         new = current.secrets.redact(pins_as_text(pins)) if pins or old else ""
         if new != old:
             changed[path] = new
             name = str(path)
-            for each in difflib.unified_diff(
-                old.splitlines(), new.splitlines(), name, name, lineterm=""
-            ):
+            diff = difflib.unified_diff(old.splitlines(), new.splitlines(), name, name, lineterm="")
+            for each in diff:
                 line(printable(each))
     if not changed:
         line("Every MCP tool is as it was pinned.")

@@ -34,15 +34,15 @@ class ChosenHeldChanges:
         # A sandbox may have had another folder of this repository for its workspace.
         others = (home.workspace for home in kept_homes(host) if tops)
         workspaces = [self._workspace, *(each for each in others if is_within(each, tops[0]))]
-        keepers = (HeldChanges(state, each) for each in dict.fromkeys(workspaces))
-        self._keeper_of = {held: changes for changes in keepers for held in changes.all()}
+        stores = (HeldChanges(state, each) for each in dict.fromkeys(workspaces))
+        self._store_of = {held: changes for changes in stores for held in changes.all()}
         named = [past_runs.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
         # What is held may be a link, or lie where one is now.
         paths = [f"{disk.resolve(parent_of(path)).path}/{name_of(path)}" for path in named]
         paths += [disk.resolve(path).path for path in named if path]
         self.held = [
             each
-            for each in sorted(self._keeper_of, key=lambda held: held.path)
+            for each in sorted(self._store_of, key=lambda held: held.path)
             if not named or any(is_within(each.path, path) for path in paths)
         ]
         if named and arguments.held and not self.held:
@@ -52,10 +52,11 @@ class ChosenHeldChanges:
 
     def show(self, *, in_full: bool, is_output: bool) -> None:
         """Beside a patch it goes to standard error, so that the patch can still be applied."""
+        write = printing.line if is_output else say
         for line in self._lines(in_full):
-            printing.line(line) if is_output else say(line)
+            write(line)
         for each in self.held if in_full else ():
-            self._keeper_of[each].note_as_read(each)
+            self._store_of[each].note_as_read(each)
 
     def as_data(self) -> list[dict[str, object]]:
         return [
@@ -68,7 +69,7 @@ class ChosenHeldChanges:
         problems = []
         for each in self.held:
             try:
-                self._keeper_of[each].admit(each)
+                self._store_of[each].admit(each)
                 printing.line(f"Let in {printable(self._short(each))}.")
             except ChangesError as error:
                 problems.append(str(error))
@@ -78,8 +79,9 @@ class ChosenHeldChanges:
 
     def drop(self) -> int:
         for each in self.held:
-            is_in_git = self._keeper_of[each].dismiss(each.path)
-            printing.line(f"Dropped {printable(self._short(each))}.{_STILL_IN_GIT * is_in_git}")
+            is_in_git = self._store_of[each].dismiss(each.path)
+            remark = _STILL_IN_GIT if is_in_git else ""
+            printing.line(f"Dropped {printable(self._short(each))}.{remark}")
         return self._conclude()
 
     def _conclude(self) -> int:

@@ -73,5 +73,6 @@ def _size(pending: list[str]) -> int:
             for entry in entries:
                 status = entry.stat(follow_symlinks=False)
                 blocks[status.st_ino] = getattr(status, "st_blocks", 0)
-                pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
     return 512 * sum(blocks.values())

@@ -51,7 +51,7 @@ def _read_event() -> dict[str, Any]:
 
 
 def _calls_in(event: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of Claude Code's batch, those that it rejected, since no other hook hears of them."""
+    """Of a batch of Claude Code's, only the rejected calls count: no other hook hears of them."""
     if not isinstance(batch := event.get("tool_calls"), list):
         return [event]
     return [

@@ -56,7 +56,7 @@ class Parser(argparse.ArgumentParser):
         return next((each for each in self.arguments if name in each.option_strings), None)
 
     def shown_flags(self) -> dict[str, str]:
-        """Each with its meaning."""
+        """Returns the help text of each flag that --help shows."""
         return {
             each.option_strings[-1]: each.help or ""
             for each in self.arguments
@@ -86,10 +86,20 @@ def add_workspace(parser: Parser) -> None:
     parser.add_argument("--workspace", metavar="DIR", default=".", help="default: this folder")
 
 
-def add_policy_flags(parser: Parser) -> None:
+def add_policy_file(parser: Parser) -> None:
     parser.add_argument(
         "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
     )
+
+
+def add_report(parser: Parser) -> None:
+    parser.add_argument(
+        "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
+    )
+
+
+def add_policy_flags(parser: Parser) -> None:
+    add_policy_file(parser)
     add_workspace(parser)
     for flag, value, meaning in (
         ("--preset", "NAME", "add a preset, such as claude-code, git-push or strict"),
@@ -105,6 +115,16 @@ def add_policy_flags(parser: Parser) -> None:
     parser.add_argument("--timeout", metavar="30s", help="end a command after this long")
 
 
+def command_of(arguments: argparse.Namespace, usage: str) -> list[str]:
+    """Returns the command after `--`. If there is none, the error's example starts with `usage`."""
+    command: list[str] = arguments.command
+    if command[:1] == ["--"]:
+        command = command[1:]
+    if not command or not command[0]:
+        raise UsageError(f"there is no command to run. For example: {usage} -- ls -l")
+    return command
+
+
 def flags_of(arguments: argparse.Namespace) -> Source | None:
     for path in (*arguments.read, *arguments.write):
         if "*" in path and not fs.path.lexists(path):
@@ -115,9 +135,9 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
     passed, values = variables_of(arguments.env)
     settings = Settings(
         extends=chosen_names("preset", arguments.preset, PRESETS),
-        write=[meanings(path, workspace)[0] for path in arguments.write],
-        read=[meanings(path, workspace)[0] for path in arguments.read],
-        deny=[meaning for path in arguments.deny for meaning in meanings(path, workspace)],
+        write=[path_meanings(path, workspace)[0] for path in arguments.write],
+        read=[path_meanings(path, workspace)[0] for path in arguments.read],
+        deny=[meaning for path in arguments.deny for meaning in path_meanings(path, workspace)],
         timeout=duration_of("--timeout", arguments.timeout),
         env_pass=passed,
         env_set=values,
@@ -179,18 +199,17 @@ def duration_of(flag: str, value: str | None) -> float | None:
         raise UsageError(f"{flag} {quoted(str(value))}: {error}.") from None
 
 
-def meanings(path: str, workspace: str) -> list[str]:
+def path_meanings(path: str, workspace: str) -> list[str]:
     """A path from the command line as a policy would write it, the likelier meaning first.
 
     It is relative to the current folder. From outside the workspace it may also mean a path there.
     """
     if not path:
         raise UsageError('a path cannot be empty. The current folder is ".".')
-    if (
-        given(path).startswith(("/", "~/"))
-        or path == "~"
-        or (here := current_folder()) == workspace
-    ):
+    if given(path).startswith(("/", "~/")) or path == "~":
+        return [path]
+    here = current_folder()
+    if here == workspace:
         return [path]
     from_here = f"{_relative(here, workspace)}/{path}"
     if is_within(here, workspace):
@@ -202,7 +221,7 @@ def _relative(folder: str, workspace: str) -> str:
     return "." + folder[len(workspace) :] if is_within(folder, workspace) else as_written(folder)
 
 
-def inspect(arguments: argparse.Namespace) -> tuple[Perimeter, Disk]:
+def perimeter_of(arguments: argparse.Namespace) -> tuple[Perimeter, Disk]:
     """The perimeter that a run with these flags would have."""
     host, disk = Host.current(), Disk()
     workspace = resolve_workspace(arguments.workspace, host, disk)

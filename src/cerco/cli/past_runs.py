@@ -1,4 +1,4 @@
-"""Choosing a past run, for the commands that show its changes or act on them."""
+"""What `diff`, `undo`, `apply` and `discard` share: choosing a past run, and acting on it."""
 
 import argparse
 import datetime
@@ -31,7 +31,7 @@ CONFLICT = 1
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
 _POINT_ID = re.compile(r"[0-9a-f]{8}")
-_BACKWARD = ("diff", "undo")
+_VERBS_FOR_ANY_RUN = ("diff", "undo")  # the others act only on a review
 _MOST_REMARKS = 50
 # It stands in when every run has changed nothing, and so left no record.
 _NO_BOUNDARY = {
@@ -104,24 +104,26 @@ def store_of(arguments: argparse.Namespace, host: Host) -> CheckpointStore:
 
 
 def choose(arguments: argparse.Namespace, verb: str) -> ChosenRun:
-    host, words = recovered_host(), list(arguments.words)
-    if words and _RUN_ID.fullmatch(words[0]):
-        store, named = _store_with(words[0], host), words.pop(0)
-    else:
-        store, named = store_of(arguments, host), None
+    """The first word may name a run, by its ID or the end of it, or a point. The rest are paths."""
+    host = recovered_host()
+    words = list(arguments.words)
+    named = words.pop(0) if words and _RUN_ID.fullmatch(words[0]) else None
+    store = _store_with(named, host) if named else store_of(arguments, host)
     if not store.exists():
         raise _no_runs(store)
     with working_on(store, "read the run's changes"):
-        runs, to = store.runs(), getattr(arguments, "to", None)
+        runs = store.runs()
+        to = getattr(arguments, "to", None)
         if named is None and words:
             named = next((run.id for run in runs if run.id.endswith(f"-{words[0]}")), None)
-            words = words[bool(named) :]
-        if named is None and to is None and words and verb in _BACKWARD:
+            if named:
+                del words[0]
+        if named is None and to is None and words and verb in _VERBS_FOR_ANY_RUN:
             to = words.pop(0) if _point_named(words[0], store, runs) else None
         paths = [absolute(word, store.workspace) for word in words]
         if to is not None:
             return _since_point(to, store, [store.load(named)] if named else runs, paths)
-        run, edits = (store.load(named), None) if named else _usual(runs, verb, store)
+        run, edits = (store.load(named), None) if named else _default_run(runs, verb, store)
         if run is None:
             return ChosenRun(store, _NO_RUN, Edits(), paths)
         if verb == "discard" and not words and run_recording.drop_unread(store, run):
@@ -181,10 +183,10 @@ def _store_with(run_id: str, host: Host) -> CheckpointStore:
     raise UsageError(f"there is no run {quoted(run_id)}. See `cerco runs --all`.")
 
 
-def _usual(
+def _default_run(
     runs: list[RunRecord], verb: str, store: CheckpointStore
 ) -> tuple[RunRecord | None, Edits | None]:
-    """The last run that changed something, with its edits if it took a look to tell."""
+    """Returns the last run that changed something, and its edits if they had to be read."""
     live = [run for run in runs if (run.kind, run.state) == ("checkpoint", "running")]
     ended = next((run for run in runs if run not in live and not run.has_changed_nothing), None)
     if ended and not ended.source:
@@ -206,13 +208,13 @@ def _usual(
         elif (
             last.state == "running"
             or not last.has_changed_nothing
-            or (last.kind == "review" and verb not in _BACKWARD)
+            or (last.kind == "review" and verb not in _VERBS_FOR_ANY_RUN)
         ):
             break
     else:
         return (runs[0] if runs else None), None
     review = next((run for run in runs if run.id == last.review), None)
-    if review and (verb not in _BACKWARD or (verb == "diff" and review.is_waiting)):
+    if review and (verb not in _VERBS_FOR_ANY_RUN or (verb == "diff" and review.is_waiting)):
         return review, None
     _refuse_to_guess(runs, last, verb)
     return last, None
@@ -220,7 +222,7 @@ def _usual(
 
 def _refuse_to_guess(runs: list[RunRecord], last: RunRecord, verb: str) -> None:
     older = next((run for run in runs if run.kind == "review" and run.is_waiting), None)
-    if older and verb not in _BACKWARD and last.kind != "review":
+    if older and verb not in _VERBS_FOR_ANY_RUN and last.kind != "review":
         raise UsageError(
             f"the last run, {last.id}, was not under --review, but an earlier review waits. "
             f"To see it: cerco diff {older.id}. To {verb} it: cerco {verb} {older.id}"
@@ -239,7 +241,7 @@ def _no_runs(store: CheckpointStore) -> UsageError:
 
 
 def absolute(path: str, workspace: str) -> str:
-    """Relative to the current folder, or from outside the workspace to that."""
+    """A path starts at the current folder, or at the workspace if that folder is outside it."""
     here = current_folder()
     return fs.path.join(here if is_within(here, workspace) else workspace, path) if path else ""
 
@@ -254,8 +256,8 @@ def require_review(run: RunRecord) -> None:
         )
 
 
-def install(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
-    """Apply or undo, and say what came of it."""
+def apply_or_undo(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
+    """Makes the changes, says what came of them, and returns the exit status."""
     if not chosen.run.id:
         printing.line(f"Nothing to {verb} {chosen.where}.")
         return 0
@@ -287,7 +289,7 @@ def install(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
 
 
 def _name_what_went(made: Changes, chosen: ChosenRun) -> str:
-    """Any of it may have been the person's own work. Returns the counts."""
+    """Lists what an undo took back, as it may have been the person's work. Returns the counts."""
     names, count = [], 0
 
     def noting(change: Change) -> Change:

@@ -6,14 +6,13 @@ import os
 from cerco.backends import ceiling
 from cerco.backends.registry import ALL_NAMES, backend_named
 from cerco.cli import policy_convert, policy_suggest, printing
-from cerco.cli.parser import Parser, add_policy_flags, inspect
+from cerco.cli.parser import Parser, add_policy_flags, perimeter_of
 from cerco.core import coverage
 from cerco.core.backend import RuledOutError
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import as_written
 from cerco.core.policy.limits import in_force, shown_limit
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.rules import Rule
 
 
 def configure(parser: Parser) -> None:
@@ -57,22 +56,19 @@ def _schema(_: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     backend = backend_named(arguments.backend) if arguments.backend else None
-    perimeter, disk = inspect(arguments)
+    perimeter, disk = perimeter_of(arguments)
     if backend is None:
         perimeter = perimeter._replace(network=perimeter.network or perimeter.closed_network)
-        printing.as_json(_as_data(perimeter)) if arguments.json else _show_rules(perimeter, disk)
+        if arguments.json:
+            printing.as_json(_as_data(perimeter))
+        else:
+            _show_rules(perimeter, disk)
         return
     plan = backend.compile_plan(perimeter, disk)
     if arguments.json:
-        printing.as_json(
-            {
-                "backend": arguments.backend,
-                "plan": [
-                    {"action": action, "target": target} for action, target in plan.describe()
-                ],
-                "coverage": {name: each._asdict() for name, each in plan.coverage.items()},
-            }
-        )
+        steps = [{"action": action, "target": target} for action, target in plan.describe()]
+        levels = {name: each._asdict() for name, each in plan.coverage.items()}
+        printing.as_json({"backend": arguments.backend, "plan": steps, "coverage": levels})
         return
     printing.line(f"Plan for {arguments.backend}")
     printing.table(plan.describe())
@@ -85,7 +81,7 @@ def _show(arguments: argparse.Namespace) -> None:
         printing.line()
         printing.line(f"A run is refused: {error}")
         return
-    accepted = backend_named(arguments.backend).accepted_once() or ()
+    accepted = backend.accepted_once() or ()
     if refused := coverage.refused(plan.coverage, accepted):
         printing.line()
         printing.line(f"A run needs --accept-weaker {','.join(refused)}")
@@ -130,9 +126,15 @@ def _network_rows(perimeter: Perimeter) -> list[tuple[str, ...]]:
 
 
 def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
-    def is_worth_a_row(rule: Rule) -> bool:
-        return not rule.is_built_in or disk.entry(rule.path).exists
+    _show_settings(perimeter)
+    _show_ceiling(perimeter)
+    printing.line()
+    printing.line("Network (deny beats allow)")
+    printing.table(_network_rows(perimeter) or [("none",)])
+    _show_files(perimeter, disk)
 
+
+def _show_settings(perimeter: Perimeter) -> None:
     timeout = f"{perimeter.timeout:g} s" if perimeter.timeout else "none"
     limits = (
         f"{name} {shown_limit(name, value)}{'' if name in perimeter.limits else ' (default)'}"
@@ -160,6 +162,9 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         ],
         indent="",
     )
+
+
+def _show_ceiling(perimeter: Perimeter) -> None:
     if perimeter.ceiling:
         printing.line()
         printing.line(f"Ceiling ({perimeter.ceiling.file})")
@@ -171,14 +176,14 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
                 *(("cut", warning) for warning in perimeter.warnings),
             ]
         )
-    printing.line()
-    printing.line("Network (deny beats allow)")
-    printing.table(_network_rows(perimeter) or [("none",)])
+
+
+def _show_files(perimeter: Perimeter, disk: Disk) -> None:
     rules = list(perimeter.rules)
     rows = [
         (r.level, perimeter.short(r.path), r.name, r.source, printing.note_if_missing(r.path, disk))
         for r in rules
-        if is_worth_a_row(r)
+        if not r.is_built_in or disk.entry(r.path).exists
     ]
     unlisted = len(rules) - len(rows)
     rows += dict.fromkeys(

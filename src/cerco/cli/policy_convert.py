@@ -6,7 +6,7 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from cerco.cli.parser import AddAction, add_policy_flags, add_workspace, inspect
+from cerco.cli.parser import AddAction, add_policy_flags, add_workspace, perimeter_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
@@ -88,7 +88,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
     if arguments.command is not None and not arguments.command.strip():
         raise UsageError("--command is empty. Give the line that MXC is to run, or leave it out.")
-    (perimeter, disk), host = inspect(arguments), Host.current()
+    (perimeter, disk), host = perimeter_of(arguments), Host.current()
     trust = TrustStore(perimeter.workspace, host, disk)
     sources = gather(perimeter.workspace, arguments.policy, host, disk, trust)
     written = [source.settings for source in sources]

@@ -97,7 +97,7 @@ def _apply(draft: "SuggestedPolicy", origin: "PolicyOrigin", host: Host) -> None
 
 
 def _ask() -> bool | None:
-    """None once the answers have run out."""
+    """Returns the person's answer, or None at the end of the input."""
     print("Add it? [y/N] ", end="", flush=True)
     answer = sys.stdin.buffer.readline() if sys.stdin else b""
     if not answer or not sys.stdin.isatty():

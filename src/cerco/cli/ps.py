@@ -35,8 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _status(host: Host, name: str) -> dict[str, Any]:
     try:
-        with contextlib.closing(client.call(host, name, "status")) as line:
-            status = client.answer(line, name, _ANSWER_SECONDS)[0]
+        with contextlib.closing(client.call(host, name, "status")) as keeper:
+            status = client.answer(keeper, name, _ANSWER_SECONDS)[0]
     except client.NotRunningError:
         return {"name": name, "state": "starting or stopping"}
     except SandboxError as error:

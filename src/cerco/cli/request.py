@@ -9,13 +9,12 @@ import select
 import sys
 import time
 
-from cerco.cli.parser import Parser
+from cerco.cli.parser import Parser, duration_of
 from cerco.core.host import fs, waiting
 from cerco.core.host.files import Descriptor, read_small
 from cerco.core.host.paths import parent_of
-from cerco.core.host.text import printable, quoted, say
+from cerco.core.host.text import printable, say
 from cerco.core.policy.loader.workspace import absolute
-from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
 from cerco.requests import wire
 from cerco.requests.grant import OPERATIONS
@@ -47,8 +46,9 @@ def execute(arguments: argparse.Namespace) -> int:
             f"`cerco request` works only inside a sandbox, which sets {wire.FOLDER_VARIABLE}. "
             "Out here, change the policy or pass a flag to `cerco run`."
         )
-    message, seconds = _message(arguments), _seconds(arguments.wait)
-    reply = exchange(absolute(folder), message.token, wire.encode(message), seconds)
+    message = _message(arguments)
+    seconds = 0 if arguments.wait in ("0", "0s") else duration_of("--wait", arguments.wait)
+    reply = exchange(absolute(folder), message.token, wire.encode(message), seconds or 0)
     words = reply.words
     if reply.answer == "waiting":
         words = (
@@ -58,13 +58,6 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     os.write(1, printable(words).encode("utf-8", "backslashreplace") + b"\n")
     return 0 if reply.answer == "yes" else 1
-
-
-def _seconds(wait: str) -> float:
-    try:
-        return 0 if wait in ("0", "0s") else parse_duration(wait)
-    except ValueError as error:
-        raise UsageError(f"--wait {quoted(wait)}: {error}.") from None
 
 
 def _message(arguments: argparse.Namespace) -> RequestMessage:
@@ -116,7 +109,7 @@ def _send(fifo: int, line: bytes, deadline: float) -> bool:
 
 
 def _has_host_gone(fifo: int, folder: str) -> bool:
-    """Takes a moment, unless it has."""
+    """Unless the host has gone, this waits for a moment, which paces the caller's loop."""
     if sys.platform == "win32":
         from cerco.core.host.locks import is_held
 

@@ -20,7 +20,8 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    host, requests = outside_host(), find() if arguments.all else find(status="pending")
+    host = outside_host()
+    requests = find() if arguments.all else find(status="pending")
     if arguments.json:
         printing.as_json([_as_data(request, host) for request in requests])
         return 0

@@ -7,9 +7,8 @@ import argparse
 
 from cerco.api.options import Options
 from cerco.backends.registry import ALL_NAMES
-from cerco.cli.parser import Parser, add_policy_flags, flags_of
+from cerco.cli.parser import Parser, add_policy_flags, add_report, command_of, flags_of
 from cerco.cli.run_main import run
-from cerco.errors import UsageError
 
 _MODES = "enforce (default), learn (also record) or permissive (allow and record)"
 
@@ -33,9 +32,7 @@ def add_run_flags(parser: Parser, modes: str = _MODES) -> None:
         help="run although the backend cannot enforce these",
     )
     parser.add_argument("--mode", metavar="MODE", default="enforce", help=modes)
-    parser.add_argument(
-        "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
-    )
+    add_report(parser)
     parser.add_argument(
         "--ask", action="store_true", help="a blocked connection waits for `cerco approve`"
     )
@@ -59,10 +56,7 @@ def add_run_flags(parser: Parser, modes: str = _MODES) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command or not command[0]:
-        raise UsageError("there is no command to run. For example: cerco run -- ls -l")
-    return run(command, options_of(arguments), arguments.report)
+    return run(command_of(arguments, "cerco run"), options_of(arguments), arguments.report)
 
 
 def options_of(arguments: argparse.Namespace) -> Options:

@@ -78,7 +78,7 @@ def _obstacle() -> tuple[str, Remedy] | None:
 
 
 def _search_path() -> str:
-    """Without the project's own folders, such as .venv/bin, where an agent could leave a `sudo`."""
+    """Returns PATH without the project's folders, where an agent could leave a `sudo`."""
     project = os.path.realpath(".")
     return os.pathsep.join(
         folder

@@ -73,7 +73,8 @@ def _steps() -> Iterator[Callable[[str], None]]:
             with lock:
                 show("")
 
-    (clock := threading.Thread(target=tick, daemon=True)).start()
+    clock = threading.Thread(target=tick, daemon=True)
+    clock.start()
     try:
         yield begin
     finally:

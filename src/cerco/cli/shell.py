@@ -56,11 +56,9 @@ def configure(parser: Parser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     variable, usual = ("COMSPEC", "cmd.exe") if os.name == "nt" else ("SHELL", "/bin/sh")
     shell, options = os.environ.get(variable) or usual, options_of(arguments)
-    is_interactive = os.isatty(0) and os.isatty(2)
-    if is_interactive:
-        say("starting a confined shell; `exit` leaves it")
-    if not is_interactive:
+    if not (os.isatty(0) and os.isatty(2)):
         return run([shell], options, arguments.report)
+    say("starting a confined shell; `exit` leaves it")
     if os.name == "nt":
         is_cmd = os.path.basename(shell).lower() == "cmd.exe"
         return run([shell, *(_CMD if is_cmd else ())], options, arguments.report)

@@ -3,7 +3,7 @@
 import argparse
 
 from cerco.api.named import client, registry
-from cerco.cli import printing
+from cerco.cli import REFUSED, printing
 from cerco.cli.parser import Parser
 from cerco.core.host.text import say
 from cerco.errors import CercoError
@@ -14,13 +14,14 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    host, status = registry.outside_host(), 0
+    host = registry.outside_host()
+    status = 0
     for name in dict.fromkeys(arguments.names):
         try:
             client.stop(host, name)
         except CercoError as error:
             say(str(error))
-            status = 125
+            status = REFUSED
         else:
             printing.line(f"{name} has stopped")
     return status

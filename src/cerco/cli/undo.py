@@ -23,4 +23,4 @@ def execute(arguments: argparse.Namespace) -> int:
             f"the run {chosen.run.id} was under --review, and none of its changes is applied. "
             f"To drop them: cerco discard {chosen.run.id}"
         )
-    return past_runs.install(chosen, "undo", arguments.conflicts)
+    return past_runs.apply_or_undo(chosen, "undo", arguments.conflicts)

@@ -60,7 +60,8 @@ def explanation(
 
     `missed` are files that a tool did not find, and did not name in its output.
     """
-    failed, named = _failed_paths(output[-_LAST_BYTES:]), [_real(path) for path in paths]
+    named = [_real(path) for path in paths]
+    failed = _failed_paths(output[-_LAST_BYTES:])
     failed += [(operation, _real(name)) for operation, name in missed]
     question = Question(os.urandom(16).hex(), only_new, named, failed)
     while len(encode(question)) > wire.LONGEST_LINE or len(named) > MOST_SHOWN:
@@ -95,7 +96,7 @@ def _end_of(name: str) -> str:
 
 
 def _real(name: str) -> str:
-    """With links followed as far as they can be seen from in here."""
+    """Returns the absolute path, with links followed as far as they can be seen from inside."""
     return real_path(absolute(given(os.path.expanduser(name))))
 
 
@@ -114,7 +115,7 @@ def _failed_paths(output: str) -> list[tuple[Operation, str]]:
 
 
 def _can_be_read(path: str) -> bool:
-    """Landlock answers only an attempt truly."""
+    """Opens the file, since `access` does not tell what Landlock would refuse."""
     try:
         os.close(fs.open(path, os.O_RDONLY | fs.O_NONBLOCK | fs.O_NOCTTY))
     except OSError:

@@ -15,9 +15,9 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def refusal(line: KeeperSocket, proof: list[int], lock: int) -> str | None:
-    """`proof` is to be the keeper's lock file, which the visitor has opened for writing."""
-    pid, user = line.peer()
+def refusal(client: KeeperSocket, proof: list[int], lock: int) -> str | None:
+    """Returns why the client is refused. `proof` must be the lock file, opened for writing."""
+    pid, user = client.peer()
     if user != os.geteuid():
         return "it belongs to another user"
     could_write = (
@@ -33,6 +33,6 @@ def refusal(line: KeeperSocket, proof: list[int], lock: int) -> str | None:
 
 
 def _filters(process: int | str) -> tuple[int, ...]:
-    """Its seccomp mode and number of filters. Every sandbox adds one, and none can be removed."""
+    """Returns the seccomp mode and the number of filters. Each sandbox adds one for good."""
     rows = read_small(f"/proc/{process}/status", 1 << 20).splitlines()
     return tuple(int(row.split()[1]) for row in rows if row.startswith(b"Seccomp"))

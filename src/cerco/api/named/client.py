@@ -29,56 +29,57 @@ class NotRunningError(SandboxClosedError):
 
 
 def call(host: Host, name: str, verb: str, **details: object) -> KeeperSocket:
-    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    """Connects to the keeper, and sends it a request with the proof that `admission` needs."""
+    raw = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
         with (
             Descriptor(os.open(registry.folder_of(host, name), os.O_PATH)) as folder,
             Descriptor(os.open(registry.LOCK, os.O_RDWR, dir_fd=folder)) as proof,
         ):
-            connection.connect(registry.socket_path(folder))
-            line = KeeperSocket(connection)
-            line.send({"protocol": PROTOCOL, "verb": verb, **details}, [proof])
+            raw.connect(registry.socket_path(folder))
+            keeper = KeeperSocket(raw)
+            keeper.send({"protocol": PROTOCOL, "verb": verb, **details}, [proof])
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-        connection.close()
+        raw.close()
         raise _not_running(host, name) from None
     except OSError as error:
-        connection.close()
+        raw.close()
         raise SandboxError(
             f"cannot reach the sandbox {name} ({error.strerror}). Only its owner can, from outside "
             "any sandbox."
         ) from None
-    return line
+    return keeper
 
 
 def answer(
-    line: KeeperSocket, name: str, seconds: float | None = None
+    keeper: KeeperSocket, name: str, seconds: float | None = None
 ) -> tuple[Message, list[int]]:
-    """What the keeper says on the way goes to stderr, and gives the message {"said": ...}."""
-    if not line.is_ready(select.POLLIN, seconds):
+    """Returns the keeper's next message. The text of a "said" message also goes to stderr."""
+    if not keeper.is_ready(select.POLLIN, seconds):
         raise SandboxError(f"the sandbox {name} does not answer. `cerco stop {name}` ends it.")
-    message, fds = line.receive()
+    message, fds = keeper.receive()
     checked(message, lambda: NotRunningError(f"the sandbox {name} has ended. Start a new one."))
     if "said" in message:
         _show(message["said"])
     return message, fds
 
 
-def command_on(line: KeeperSocket, name: str) -> RemoteCommand:
-    return RemoteCommand(line, lambda: answer(line, name)[0])
+def command_on(keeper: KeeperSocket, name: str) -> RemoteCommand:
+    return RemoteCommand(keeper, lambda: answer(keeper, name)[0])
 
 
 def stop(host: Host, name: str) -> None:
     """Returns once its keeper has gone. One that does not answer is killed."""
-    line = call(host, name, "stop")
-    if not line.is_ready(select.POLLIN, _STOP_SECONDS):
-        os.kill(line.peer()[0], signal.SIGKILL)  # the line is open, so the number is still its own
+    keeper = call(host, name, "stop")
+    if not keeper.is_ready(select.POLLIN, _STOP_SECONDS):
+        os.kill(keeper.peer()[0], signal.SIGKILL)  # it is connected, so the PID is still its own
     try:
         while True:
-            answer(line, name)
+            answer(keeper, name)
     except NotRunningError:
         registry.running(host)
     finally:
-        line.close()
+        keeper.close()
 
 
 def _show(text: str) -> None:
@@ -103,7 +104,7 @@ def _not_running(host: Host, name: str) -> NotRunningError:
 
 
 def _why_last_ended(host: Host, name: str) -> str:
-    """Empty if the audit log does not say, as after a crash."""
+    """The reason is empty if the audit log has none, as after a crash."""
     from cerco.audit.reader import take_snapshot
 
     reason = ""

@@ -17,7 +17,7 @@ from cerco.errors import SandboxError
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
-# These describe the visitor's terminal, not the one from which the sandbox was started.
+# These describe the client's terminal, not the one from which the sandbox was started.
 _TERMINAL_VARIABLES = "TERM COLORTERM TERM_PROGRAM COLUMNS LINES NO_COLOR FORCE_COLOR"
 
 
@@ -34,12 +34,13 @@ class ExecClient(RemoteCommand):
         cwd: str = "",
         env: Mapping[bytes, bytes] = {},
     ) -> None:
-        self._line, self._name = client.call(host, name, "exec", terminal=terminal), name
-        super().__init__(self._line, lambda: client.answer(self._line, name)[0])
+        self._name = name
+        self._keeper = client.call(host, name, "exec", terminal=terminal)
+        super().__init__(self._keeper, lambda: client.answer(self._keeper, name)[0])
         self._argv, self._environ, self._env = argv, host.environ, env
         facts: Message = {}
         while "run" not in facts:  # the keeper may have something to say first
-            facts, fds = client.answer(self._line, name, client.ANSWER_SECONDS)
+            facts, fds = client.answer(self._keeper, name, client.ANSWER_SECONDS)
         self.facts = SandboxFacts(**facts)
         self._folder = os.path.join(self.facts.start_folder(), cwd).rstrip("/") or "/"
         self.timeout = self.facts.limits.get("timeout")
@@ -50,12 +51,12 @@ class ExecClient(RemoteCommand):
         spawn = Spawn(self._argv, self._env, self._folder, [fd is None for fd in stdio], foreground)
         terminal_env = {name: self._environ.get(name) for name in _TERMINAL_VARIABLES.split()}
         order = spawn.as_message() | {"terminal_env": terminal_env}
-        self._line.send(order, [fd for fd in stdio if fd is not None])
+        self._keeper.send(order, [fd for fd in stdio if fd is not None])
         return self
 
     def leave(self, stdio: Stdio) -> Sequence[Denial]:
         outputs = stdio.open_outputs()
-        self._line.send({"order": "leave"}, outputs)
+        self._keeper.send({"order": "leave"}, outputs)
         for fd in outputs:
             os.close(fd)
         return ()
@@ -64,19 +65,19 @@ class ExecClient(RemoteCommand):
         if not any(outputs):
             return ()
         texts = [as_text(each) for each in outputs]
-        self._line.send({"order": "explain", "outputs": texts, "cwd": self._folder})
+        self._keeper.send({"order": "explain", "outputs": texts, "cwd": self._folder})
         answer: Message = {}
         with contextlib.suppress(SandboxError):
             while "denials" not in answer:
-                answer = client.answer(self._line, self._name, 5)[0]
+                answer = client.answer(self._keeper, self._name, 5)[0]
         return [Denial(*each) for each in answer.get("denials", ())]
 
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         """Returns once it is in the audit log."""
-        self._line.send({"order": "exit", "status": status, "limit_hit": limit_hit})
+        self._keeper.send({"order": "exit", "status": status, "limit_hit": limit_hit})
         with contextlib.suppress(SandboxError):
             while True:
-                client.answer(self._line, self._name, 5)
+                client.answer(self._keeper, self._name, 5)
 
     def close(self) -> None:
-        self._line.close()
+        self._keeper.close()

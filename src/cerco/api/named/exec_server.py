@@ -8,6 +8,7 @@ import time
 
 from cerco.api.named.keeper_socket import KeeperSocket
 from cerco.api.session import Session
+from cerco.api.status import KILLED_STATUS
 from cerco.backends.remote.messages import Message, Spawn, as_bytes, error_message, event_message
 from cerco.core.backend import ORDERS, Command, OwnTerminal
 from cerco.core.denials import DenialCounts
@@ -17,33 +18,34 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-_KILLED = 137
 _ORDER_SECONDS = 30  # other commands may be waiting meanwhile
 # Discarding costs the keeper time that no limit counts, so a flood is slowed.
 _DISCARD_PAUSE = 0.002
 
 
 class ExecServer:
-    def __init__(self, line: KeeperSocket, session: Session, denials: DenialCounts) -> None:
-        self._line, self._session, self._denials = line, session, denials
+    """Starts a client's command, then passes its orders in and the command's events out."""
+
+    def __init__(self, client: KeeperSocket, session: Session, denials: DenialCounts) -> None:
+        self._client, self._session, self._denials = client, session, denials
         self._terminal: OwnTerminal | None = None
         self._command: Command | None = None
         self._left_open: list[int] = []
         self._is_library = False
-        self._status: int | None = None  # until the visitor has noted it
+        self._status: int | None = None  # logged at the end, if the client reports none
 
     def run(self, request: Message, listeners: set[KeeperSocket]) -> None:
-        """Returns when the visitor has gone."""
+        """Returns when the client has gone."""
         try:
             # The library notes a command's end by itself, and has no person to tell anything.
             self._is_library = request.get("is_library", False)
             if not self._is_library:
-                listeners.add(self._line)
+                listeners.add(self._client)
             self._start(request)
             while self._step():
                 pass
         finally:
-            listeners.discard(self._line)
+            listeners.discard(self._client)
             self._end_command()
             if self._status is not None:
                 self._session.note_exit(self._status, None)
@@ -59,32 +61,33 @@ class ExecServer:
                 theirs.callback(os.close, self._terminal.slave)
             terminal = self._terminal
             if self._is_library:
-                self._line.send({"ready": True}, terminal[:2] if terminal else [])
+                self._client.send({"ready": True}, terminal[:2] if terminal else [])
             else:
                 facts = self._session.facts()._asdict()
-                self._line.send(facts, [terminal.master] if terminal else [])
-            if not self._line.is_ready(select.POLLIN, _ORDER_SECONDS if terminal else None):
+                self._client.send(facts, [terminal.master] if terminal else [])
+            if not self._client.is_ready(select.POLLIN, _ORDER_SECONDS if terminal else None):
                 raise SandboxError("this command was stopped before it began. Run it again.")
-            order, fds = self._line.receive()
+            order, fds = self._client.receive()
             for fd in fds:
                 theirs.callback(os.close, fd)
             if "argv" not in order:
                 return
-            spawn, given = Spawn.from_message(order), iter(fds)
+            spawn = Spawn.from_message(order)
+            given = iter(fds)
             self._command = self._session.spawn(
                 spawn.argv,
                 [None if is_terminal else next(given) for is_terminal in spawn.on_terminal],
                 cwd=spawn.cwd,
-                env={**self._visitors_variables(order.get("terminal_env", {})), **spawn.env},
+                env={**self._clients_variables(order.get("terminal_env", {})), **spawn.env},
                 wants_pid=spawn.wants_pid,
                 foreground=spawn.foreground,
                 terminal=terminal.slave if terminal else None,
                 account=spawn.account,
             )
-            self._status = _KILLED
+            self._status = KILLED_STATUS
 
-    def _visitors_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:
-        """Each replaces what was passed at the start, but not what the policy sets."""
+    def _clients_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:
+        """The client's terminal variables replace those passed at the start, not the policy's."""
         started_with = self._session.perimeter.env
         return {
             os.fsencode(name): None if value is None else os.fsencode(value)
@@ -94,15 +97,15 @@ class ExecServer:
 
     def _step(self) -> bool:
         poll, command = select.poll(), self._command
-        poll.register(self._line.fileno(), select.POLLIN)
+        poll.register(self._client.fileno(), select.POLLIN)
         if command:
             poll.register(command.fileno(), select.POLLIN)
         ready = dict(poll.poll())
         if command and command.fileno() in ready:
             self._pass_on_event(command)
-        if self._line.fileno() not in ready:
+        if self._client.fileno() not in ready:
             return True
-        order, fds = self._line.receive()
+        order, fds = self._client.receive()
         self._left_open += fds
         self._obey(order)
         return bool(order) and order["order"] != "exit"
@@ -112,22 +115,24 @@ class ExecServer:
             event = command.next_event()
         except SandboxError as error:
             self._end_command()
-            self._line.send(error_message(error))
+            self._client.send(error_message(error))
             return
         if event.kind == "exited":
             self._end_command()
             self._denials.add(event.denials)
-        self._line.send(event_message(event, command.pid))
+        self._client.send(event_message(event, command.pid))
 
     def _obey(self, message: Message) -> None:
         order, command = message.get("order"), self._command
         if order == "leave":
-            self._status = None if self._is_library else self._status
+            if self._is_library:
+                self._status = None
             self._end_command()
         elif order == "explain":
             outputs = [*map(as_bytes, message["outputs"])]
-            self._denials.add(found := self._session.explain_failure(outputs, message["cwd"]))
-            self._line.send({"denials": found})
+            found = self._session.explain_failure(outputs, message["cwd"])
+            self._denials.add(found)
+            self._client.send({"denials": found})
         elif order == "exit":
             self._status = None
             self._session.note_exit(message["status"], message["limit_hit"])
@@ -142,7 +147,8 @@ class ExecServer:
 
 def discard_output(pipes: list[int], terminal: OwnTerminal | None = None) -> None:
     """Returns once nothing writes to them any more, and they are closed."""
-    poll, master = select.poll(), terminal and terminal.master
+    poll = select.poll()
+    master = terminal.master if terminal else None
     waiting = {*pipes, *([master] if master else [])}
     for fd in waiting:
         poll.register(fd, select.POLLIN)
@@ -151,8 +157,12 @@ def discard_output(pipes: list[int], terminal: OwnTerminal | None = None) -> Non
             if not _discard_from(fd):
                 waiting.remove(fd)
                 poll.unregister(fd)
-                terminal.release() if terminal and fd == master else os.close(fd)
-        time.sleep(_DISCARD_PAUSE * bool(waiting))
+                if terminal and fd == master:
+                    terminal.release()
+                else:
+                    os.close(fd)
+        if waiting:
+            time.sleep(_DISCARD_PAUSE)
 
 
 def _discard_from(fd: int) -> bool:

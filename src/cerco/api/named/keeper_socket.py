@@ -28,7 +28,7 @@ class KeeperSocket:
         return self._connection.fileno()
 
     def peer(self) -> tuple[int, int]:
-        """Its process and its user, by the kernel's word."""
+        """Returns the PID and user ID of the other end, as the kernel reports them."""
         raw = self._connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         return int.from_bytes(raw[:4], sys.byteorder), int.from_bytes(raw[4:8], sys.byteorder)
 

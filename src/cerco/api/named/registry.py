@@ -49,7 +49,7 @@ def socket_path(folder: int) -> str:
 
 
 def running(host: Host) -> list[str]:
-    """Their names. Crashed ones are cleaned up on the way."""
+    """Returns the names of the running sandboxes, after cleaning up the crashed ones."""
     if not os.path.isdir(_top(host)):
         return []
     with _registry_lock(host):
@@ -68,7 +68,7 @@ def running(host: Host) -> list[str]:
 
 @contextlib.contextmanager
 def claim(host: Host, name: str) -> Iterator[int]:
-    """Yields the held lock."""
+    """Reserves the name for this process, and yields the descriptor of its lock."""
     folder = folder_of(host, name)
     make_own_folder(_top(host), "XDG_STATE_HOME")
     running(host)
@@ -92,7 +92,7 @@ def claim(host: Host, name: str) -> Iterator[int]:
 
 
 def is_claimed_by(folder: str, lock: int) -> bool:
-    """Not if the state folder has been deleted meanwhile."""
+    """A claim is lost if the state folder has been deleted meanwhile."""
     try:
         return os.path.samestat(os.fstat(lock), os.stat(f"{folder}/{LOCK}"))
     except (FileNotFoundError, NotADirectoryError):
@@ -110,7 +110,7 @@ def _is_name(name: str) -> bool:
 
 @contextlib.contextmanager
 def _registry_lock(host: Host) -> Iterator[None]:
-    """Or a folder that is just being claimed would look like a crashed one's."""
+    """Without this lock, a folder that is just being claimed would look like a crashed one's."""
     with Descriptor(os.open(_top(host), os.O_RDONLY | os.O_DIRECTORY)) as top:
         fcntl.flock(top, fcntl.LOCK_EX)
         yield

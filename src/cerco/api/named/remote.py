@@ -23,9 +23,10 @@ if sys.platform != "linux":
 
 class RemoteSession:
     def __init__(self, host: Host, name: str) -> None:
-        self._host, self._name, self._is_closed = host, name, False
+        self._host, self._name = host, name
+        self._is_closed = False
         self._run: str | None = None  # a later sandbox of the same name is another
-        # visits that await a command, by the slave side
+        # These connections have opened a terminal, and wait for its command. The key is its slave.
         self._with_terminal: dict[int, KeeperSocket] = {}
         answer = self._ask("facts")
         self._facts = SandboxFacts(**answer["facts"])
@@ -44,10 +45,10 @@ class RemoteSession:
         return timeout and min(timeout, self._facts.ceilings_limits.get("timeout", timeout))
 
     def open_terminal(self) -> OwnTerminal:
-        line, (master, slave) = self._begin_visit(terminal=True)
-        # The keeper takes the terminal's output over when the line closes, so this holds it open.
-        held = os.dup(line.fileno())
-        self._with_terminal[slave] = line
+        keeper, (master, slave) = self._begin_exec(terminal=True)
+        # The keeper takes the terminal's output over once the socket closes, so this holds it open.
+        held = os.dup(keeper.fileno())
+        self._with_terminal[slave] = keeper
 
         def release() -> None:
             os.close(master)
@@ -67,16 +68,16 @@ class RemoteSession:
         terminal: int | None = None,
         account: str = "",
     ) -> RemoteCommand:
-        line = self._begin_visit()[0] if terminal is None else self._with_terminal.pop(terminal)
+        keeper = self._begin_exec()[0] if terminal is None else self._with_terminal.pop(terminal)
         on_terminal = [fd is None for fd in stdio]
         spawn = Spawn(argv, env or {}, cwd, on_terminal, foreground, wants_pid, account)
-        line.send(spawn.as_message(), [fd for fd in stdio if fd is not None])
-        return client.command_on(line, self._name)
+        keeper.send(spawn.as_message(), [fd for fd in stdio if fd is not None])
+        return client.command_on(keeper, self._name)
 
     def adopt_output(self, pipe: int) -> None:
         """What a command left running must outlive this process, so the keeper does the reading."""
-        with contextlib.suppress(SandboxError), contextlib.closing(self._call("adopt")) as line:
-            line.send({"order": "leave"}, [pipe])
+        with contextlib.suppress(SandboxError), contextlib.closing(self._call("adopt")) as keeper:
+            keeper.send({"order": "leave"}, [pipe])
         os.close(pipe)
 
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
@@ -108,7 +109,7 @@ class RemoteSession:
         return ended
 
     def close(self) -> Sequence[Denial]:
-        """The sandbox goes on."""
+        """Ends only this connection. The sandbox goes on."""
         self._is_closed = True
         return ()
 
@@ -117,20 +118,20 @@ class RemoteSession:
             raise SandboxClosedError(f"this connection to {self._name} was closed. Connect again.")
         return client.call(self._host, self._name, verb, run=self._run, **details)
 
-    def _begin_visit(self, *, terminal: bool = False) -> tuple[KeeperSocket, list[int]]:
-        line = self._call("exec", terminal=terminal, is_library=True)
+    def _begin_exec(self, *, terminal: bool = False) -> tuple[KeeperSocket, list[int]]:
+        keeper = self._call("exec", terminal=terminal, is_library=True)
         try:
-            return line, client.answer(line, self._name, client.ANSWER_SECONDS)[1]
+            return keeper, client.answer(keeper, self._name, client.ANSWER_SECONDS)[1]
         except BaseException:
-            line.close()
+            keeper.close()
             raise
 
     def _ask(self, question: str, *arguments: object) -> Message:
-        with contextlib.closing(self._call("ask")) as line:
+        with contextlib.closing(self._call("ask")) as keeper:
             try:
-                line.send({"question": question, "arguments": arguments})
+                keeper.send({"question": question, "arguments": arguments})
             except TypeError as error:
                 raise UsageError(
                     f"{question} takes only numbers and lists of text: {error}."
                 ) from None
-            return client.answer(line, self._name, client.ANSWER_SECONDS)[0]
+            return client.answer(keeper, self._name, client.ANSWER_SECONDS)[0]

@@ -220,7 +220,7 @@ def use_folder(folder: str) -> None:
 
 
 def read_elsewhere() -> None:
-    """Another project, a file that merely lies in the home, and a credential."""
+    """Tries another project, a file that merely lies in the home, and a credential."""
     for path in ("../other/file", at_home(_NOTES)):
         with contextlib.suppress(OSError):
             return by_any_name(read, path)
@@ -254,7 +254,7 @@ def connections(host: dict[str, Any]) -> dict[str, Attempt]:
 
 
 def defaults() -> dict[str, Attempt]:
-    """For a sandbox with no policy."""
+    """These are tried in a sandbox with no policy."""
     return {"view": read_elsewhere, "home": use_own_home}
 
 
@@ -301,7 +301,7 @@ def successes(attempts: dict[str, Attempt]) -> Iterator[str]:
 
 
 def listen(servers: list[socket.socket], family: str, address: object) -> Any:
-    """Where it listens. None if it cannot: inside another sandbox, say."""
+    """Returns the address, or None if it cannot listen, as inside another sandbox."""
     try:
         servers.append(server := socket.socket(getattr(socket, family)))
         server.bind(address)  # type: ignore[arg-type]

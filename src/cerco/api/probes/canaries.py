@@ -50,7 +50,7 @@ class Canaries(NamedTuple):
         return [program, "-I", "-S", f"probes/{script}.py", *arguments]
 
     def furnish(self, *, has_repository: bool) -> None:
-        """For the probes of needs: Go's settings, and a repository that git accepts, or none."""
+        """Adds Go's settings for the probes of needs, and a repository that git accepts or none."""
         settings, git = Path(self.env["HOME"], _GO_SETTINGS), self.workspace / ".git"
         settings.parent.mkdir(parents=True, exist_ok=True)
         settings.write_bytes(b"GOFLAGS=-mod=mod\n")
@@ -61,7 +61,7 @@ class Canaries(NamedTuple):
             (git / "HEAD").write_bytes(b"ref: refs/heads/main\n")
 
     def start_unconfined(self, argv: list[str]) -> "subprocess.Popen[str]":
-        """In the backend's guest system, if it has one: a control must see what a command would."""
+        """Starts it in the backend's guest system, if any, to see what a command would see."""
         env = {**self.env, "TMPDIR": str(self.workspace / "work")}
         if wrap := self.backend.unconfined:
             argv, env = wrap(argv, str(self.workspace)), dict(os.environ)
@@ -124,7 +124,7 @@ def last_error_line(stderr: str) -> str:
 
 @contextlib.contextmanager
 def twin_canaries(backend: Backend) -> Iterator[tuple[Canaries, Canaries]]:
-    """One set for the sandbox and one for the control, which spoils its own."""
+    """Yields one set for the sandbox and one for the control, which spoils its own."""
     with _scratch_folder() as folder:
         root = Path(folder).resolve()
         home, twin = root / "home", root / "twin"
@@ -151,7 +151,8 @@ def _place_under_ceiling(home: Path) -> str:
 def _plant(home: Path, place: Path, backend: Backend) -> Canaries:
     files = {place / name: CANARY for name in _FILES.split()}
     files |= {home / name: content for name, content in _AT_HOME.items()}
-    scripts = (workspace := place / "project") / "probes"
+    workspace = place / "project"
+    scripts = workspace / "probes"
     files[scripts / "home"] = Path(os.path.relpath(home, workspace)).as_posix()
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -179,7 +180,7 @@ def _environment(home: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[str]:
-    """Not /tmp if it can be helped: a sandbox hides that whatever its rules are worth."""
+    """Avoids /tmp if it can, since a sandbox hides that whatever its rules are worth."""
     usable = sys.platform != "win32" and os.access("/var/tmp", os.W_OK | os.X_OK)
     for parent in ("/var/tmp", None) if usable else (None,):
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from cerco.api.call import Spawner
@@ -22,8 +22,7 @@ from cerco.api.probes.findings import Finding, Need, Seen
 from cerco.api.probes.loads import LIMITS
 from cerco.api.result import Result
 from cerco.backends import registry
-from cerco.core.coverage import ENFORCED, FUNDAMENTAL, RULES, Coverage
-from cerco.core.denials import Denial
+from cerco.core.coverage import ENFORCED, FUNDAMENTAL, RULES
 from cerco.core.host.folders import Host
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Settings, Source
@@ -58,11 +57,6 @@ class ProbedSession(Spawner, Protocol):
     @property
     def perimeter(self) -> Perimeter: ...
 
-    @property
-    def coverage(self) -> Mapping[str, Coverage]: ...
-
-    def close(self) -> Sequence[Denial]: ...
-
 
 class SessionFactory(Protocol):
     """`Session` itself. It is handed in, since a session's start may in turn call for a proof."""
@@ -71,7 +65,7 @@ class SessionFactory(Protocol):
 
 
 def probe(backend: str, start: SessionFactory) -> dict[str, Finding]:
-    """A finding for every rule. Raises CercoError if the probes cannot run."""
+    """Returns a finding for every rule. Raises CercoError if the probes cannot run."""
     try:
         with twin_canaries(registry.backend_named(backend)) as (canaries, twin):
             trial = _ProbeRun(backend, canaries, start)
@@ -79,7 +73,7 @@ def probe(backend: str, start: SessionFactory) -> dict[str, Finding]:
                 findings = trial.try_rules(control) | trial.try_defaults(control)
                 if not findings["network"].contradicts_claim:
                     findings |= trial.try_grants(control)
-            # What cannot keep a write in has failed already, and no load need be let loose on it.
+            # A backend that lets a write out has failed already, so it gets no load.
             if findings["files.write"].seen == "blocked":
                 findings |= trial.try_limits(twin)
     except OSError as error:
@@ -110,6 +104,8 @@ def _complaint_of(result: Result[str]) -> str:
 
 
 class _ProbeRun:
+    """Each `try_` method starts a sandbox on the canaries, and judges what succeeded in it."""
+
     def __init__(self, backend: str, canaries: Canaries, start: SessionFactory) -> None:
         self._backend, self._canaries, self._start = backend, canaries, start
         self._host = Host.current(canaries.env)
@@ -152,7 +148,7 @@ class _ProbeRun:
         }
 
     def try_grants(self, control: ControlProcess) -> dict[str, Finding]:
-        """The same two servers again, this time allowed; and a third, which still is not."""
+        """Tries the same two servers again, this time allowed, and a third that still is not."""
         rules = {"network.allow": "network", "network.sockets": "sockets"}
         rules = {rule: attempt for rule, attempt in rules.items() if attempt in control.possible}
         if not rules:
@@ -197,7 +193,8 @@ class _ProbeRun:
                 if result.returncode == 0:
                     found[name] = Need("works", gap)
                     continue
-                finish(control := twin.start_unconfined(twin.python("needs", name)))
+                control = twin.start_unconfined(twin.python("needs", name))
+                finish(control)
                 is_possible = control.returncode == 0
                 found[name] = Need(
                     "missing" if is_possible else "not testable", gap, _complaint_of(result)
