@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from cerco.cli.commands import COMMANDS
-from cerco.cli.completion_candidates import candidates_for
+from cerco.cli.completion import candidates_for
 from screen import PROMPT, Screen
 
 

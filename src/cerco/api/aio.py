@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from cerco.api import call
 from cerco.api.aio_files import AsyncFiles
-from cerco.api.background import BackgroundCommand
 from cerco.api.call import Arguments, CallOptions, RunOptions
 from cerco.api.commands import Commands, checked
 from cerco.api.exchange import MAX_OUTPUT
 from cerco.api.execution import Execution
 from cerco.api.files import Files
+from cerco.api.process import BackgroundCommand
 from cerco.api.result import Result
 from cerco.api.sync import Path, Sandbox, SandboxOptions
 from cerco.api.threads import in_thread

@@ -9,7 +9,6 @@ import sys
 
 from cerco.api.named import registry
 from cerco.api.named.keeper_socket import PROTOCOL, KeeperSocket
-from cerco.backends.remote.client import RemoteCommand
 from cerco.backends.remote.messages import Message, checked
 from cerco.core.host.files import Descriptor
 from cerco.core.host.folders import Host
@@ -62,10 +61,6 @@ def answer(
     if "said" in message:
         _show(message["said"])
     return message, fds
-
-
-def command_on(keeper: KeeperSocket, name: str) -> RemoteCommand:
-    return RemoteCommand(keeper, lambda: answer(keeper, name)[0])
 
 
 def stop(host: Host, name: str) -> None:

@@ -78,7 +78,7 @@ class ExecServer:
                 spawn.argv,
                 [None if is_terminal else next(given) for is_terminal in spawn.on_terminal],
                 cwd=spawn.cwd,
-                env={**self._clients_variables(order.get("terminal_env", {})), **spawn.env},
+                env={**self._terminal_variables(order.get("terminal_env", {})), **spawn.env},
                 wants_pid=spawn.wants_pid,
                 foreground=spawn.foreground,
                 terminal=terminal.slave if terminal else None,
@@ -86,7 +86,7 @@ class ExecServer:
             )
             self._status = KILLED_STATUS
 
-    def _clients_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:
+    def _terminal_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:
         """The client's terminal variables replace those passed at the start, not the policy's."""
         started_with = self._session.perimeter.env
         return {

@@ -72,7 +72,7 @@ class RemoteSession:
         on_terminal = [fd is None for fd in stdio]
         spawn = Spawn(argv, env or {}, cwd, on_terminal, foreground, wants_pid, account)
         keeper.send(spawn.as_message(), [fd for fd in stdio if fd is not None])
-        return client.command_on(keeper, self._name)
+        return RemoteCommand(keeper, lambda: client.answer(keeper, self._name)[0])
 
     def adopt_output(self, pipe: int) -> None:
         """What a command left running must outlive this process, so the keeper does the reading."""
