@@ -121,6 +121,18 @@ def test_policy_built_in_code_cannot_be_saved_into(office, desk):
     assert len(office.listed()) == 1
 
 
+def test_no_rule_is_saved_that_the_audit_log_cannot_take(office, desk):
+    office.open()
+    request, head = office.ask("write", desk.sibling), desk.state / "log/head"
+    head.unlink(missing_ok=True)
+    head.mkdir(parents=True)
+    assert "cannot write the audit log" in desk.cerco("approve", request.id, "--save").stderr
+    assert not (desk.ws / "cerco.toml").exists()
+    head.rmdir()
+    assert desk.cerco("approve", request.id, "--save").returncode == 0
+    assert "other" in (desk.ws / "cerco.toml").read_text()
+
+
 def test_connection_approved_once_changes_no_rule(office):
     assert office.open(on_request=lambda _: True).ask("svc.test:443")
     assert office.applied == []

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cerco.core.host import fs, locks
 from cerco.core.host.disk import Disk
@@ -30,11 +30,13 @@ def save_rules(
     host: Host,
     *,
     without: Sequence[str] = (),
+    before_writing: Callable[[], None] = lambda: None,
 ) -> None:
     """Adds all of the rules, each a key, a value and a comment, or none of them.
 
     `workspace` is resolved. The caller vouches that a person has agreed to each rule.
-    `without` names entries of files.read to take out.
+    `without` names entries of files.read to take out. `before_writing` is called once the new
+    policy has passed its checks, and nothing is saved if it raises.
     """
     if host.is_sandboxed:
         raise TrustError("a policy cannot be widened from inside a sandbox. Ask a person to do it.")
@@ -47,7 +49,7 @@ def save_rules(
         locks.flock(lock, locks.LOCK_EX)
         try:
             with open_folder(Disk().resolve_outside(parent_of(file), workspace)) as folder:
-                _save(file, folder, rules, without, workspace, host)
+                _save(file, folder, rules, without, workspace, host, before_writing)
         except OSError as error:
             is_link = error.errno in (errno.ELOOP, errno.ENOTDIR)
             problem = (
@@ -70,6 +72,7 @@ def _save(
     without: Sequence[str],
     workspace: str,
     host: Host,
+    before_writing: Callable[[], None],
 ) -> None:
     disk, name = Disk(), name_of(file)
     store = TrustStore(workspace, host, disk)
@@ -98,6 +101,7 @@ def _save(
                 f"{quoted(rule.written)} goes through a link that an agent could have made. "
                 f"If you mean {printable(rule.path)}, grant that path."
             )
+    before_writing()
     # Trust comes first, or a running sandbox's guard could take the new file for the agent's.
     was_trusted = store.has_record(file)
     if store.is_in_workspace(file):

@@ -37,12 +37,13 @@ def approve(store: RequestStore, identifier: str, scope: Scope, by: str, record:
             )
         expires = time.time() + UNUSED_SECONDS
         request = request._replace(status="approved", scope=scope, decided_by=by, expires=expires)
-        if scope == "policy":
-            _save_in_policy(store.host, request)
         if scope == "once":
             mark_for_next_run(store, request)  # in case its sandbox ends before acting on it
         store.put(request)
-        record(request)
+        if scope == "policy":
+            _record_and_save(store.host, request, record)
+        else:
+            record(request)
         return request
 
 
@@ -85,7 +86,8 @@ def _subject(request: Request) -> dict[str, object]:
     return {"id": request.id, "operation": request.operation, "target": request.target}
 
 
-def _save_in_policy(host: Host, request: Request) -> None:
+def _record_and_save(host: Host, request: Request, record: Record) -> None:
+    """No transaction can take a saved rule back, so the log must have the approval first."""
     from cerco.learn.saving import save_rules
 
     if request.policy_file is None:
@@ -96,4 +98,7 @@ def _save_in_policy(host: Host, request: Request) -> None:
     grant, home = request.grant, real_path(host.folders.home)
     value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
     comment = printable(f"request {request.id}: {request.why[:100] or 'it was blocked'}")
-    save_rules(request.policy_file, [(grant.policy_key, value, comment)], request.workspace, host)
+    rules = [(grant.policy_key, value, comment)]
+    save_rules(
+        request.policy_file, rules, request.workspace, host, before_writing=lambda: record(request)
+    )
