@@ -13,14 +13,18 @@ from cerco.core.git import gitconfig
 
 LARGEST_INDEX = 1 << 30
 HASH_LENGTHS = (20, 32)  # SHA-1 and SHA-256. Only the repository's config says which it has.
+HEADER_SIZE = 12
+STAT_SIZE = 40  # an entry begins with ten numbers from `stat`, and its blob's name follows
 # Version 4 leaves out what a name shares with the last one, so a small index that was made by hand
 # could spell terabytes of names. An honest one spells less than its own size.
 _MOST_EXPANSION = 16
 _WAYS_OUT = (b"/../", b"/.git/", b"\0//")
 
+EntrySpan = tuple[bytes, int, int]  # an entry's name, and its start and end in the index
+
 
 def stays_in_work_tree(index: bytes, config: bytes) -> bool:
-    """False also if git might read other paths from it than Cerco does."""
+    """Whether no path leaves the work tree or enters a `.git`, however git reads the index."""
     if not index.startswith(b"DIRC"):
         return True  # git refuses it
     try:
@@ -45,9 +49,12 @@ def _hash_length(config: bytes) -> int:
     return 32
 
 
-def _check_shortcuts(index: bytes, entries: list[tuple[bytes, int, int]], hash_length: int) -> None:
-    """With several threads, git finds the entries by offsets in two extensions: EOIE and IEOT."""
-    at = entries[-1][2] if entries else 12
+def _check_shortcuts(index: bytes, entries: list[EntrySpan], hash_length: int) -> None:
+    """Raise ValueError if the extensions EOIE and IEOT disagree with the entries.
+
+    With several threads, git finds the entries by the offsets in those.
+    """
+    at = end_of(entries)
     end = len(index) - hash_length
     for place in {end - 32, end - 12 - hash_length}:
         if index[place : place + 4] == b"EOIE" and index[place + 8 : place + 12] != at.to_bytes(4):
@@ -59,10 +66,10 @@ def _check_shortcuts(index: bytes, entries: list[tuple[bytes, int, int]], hash_l
         first = 0
         for offset, count in struct.iter_unpack(">II", blocks):
             name, start, following = entries[first]
-            # A thread has no earlier name to take the beginning from.
-            is_whole = not is_compressed or following - _suffix_at(index, start, hash_length) > len(
-                name
-            )
+            # A thread has no earlier name to take the beginning from, so this one must be whole.
+            is_whole = True
+            if is_compressed:
+                is_whole = following - _suffix_at(index, start, hash_length) > len(name)
             first += count
             if offset != start or not is_whole or first > len(entries):
                 raise ValueError("a block that is not among the entries")
@@ -70,22 +77,24 @@ def _check_shortcuts(index: bytes, entries: list[tuple[bytes, int, int]], hash_l
 
 
 def _suffix_at(index: bytes, entry: int, hash_length: int) -> int:
-    """Where an entry of version 4 has the end of its name that the last entry lacks."""
-    flags = entry + 40 + hash_length
+    """Where an entry of version 4 spells the part of its name that the previous one lacks."""
+    flags = entry + STAT_SIZE + hash_length
     return read_offset(index, flags + (4 if index[flags] & 0x40 else 2))[1]
 
 
-def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
+def index_entries(index: bytes, hash_length: int) -> Iterator[EntrySpan]:
     """Each entry's name, start and end. A split index has empty names.
 
     Raises ValueError or IndexError if the index is damaged, or has another hash length.
     """
     version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
-    at, name, room = 12, b"", _MOST_EXPANSION * len(index) + (1 << 20)
+    room = _MOST_EXPANSION * len(index) + (1 << 20)
+    at, name = HEADER_SIZE, b""
     for _ in range(count):
-        flags = at + 40 + hash_length
+        flags = at + STAT_SIZE + hash_length
         start = flags + (4 if index[flags] & 0x40 else 2)
-        length, kept = int.from_bytes(index[flags : flags + 2]) & 0xFFF, b""
+        length = int.from_bytes(index[flags : flags + 2]) & 0xFFF
+        kept = b""
         if version == 4:
             dropped, start = read_offset(index, start)
             kept = name[: max(len(name) - dropped, 0)]
@@ -101,14 +110,23 @@ def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, 
         at = following
 
 
+def end_of(entries: list[EntrySpan]) -> int:
+    return entries[-1][2] if entries else HEADER_SIZE
+
+
+def mode_of_entry(index: bytes, start: int) -> int:
+    return int.from_bytes(index[start + 24 : start + 28])
+
+
 def extensions_in(data: bytes) -> dict[bytes, bytes]:
-    """By signature. `data` is the part of an index between its entries and its checksum."""
+    """Each extension by its signature. `data` lies between an index's entries and its checksum."""
     found, at = {}, 0
     while at < len(data):
         end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
         if end > len(data):
             raise ValueError("an extension that is cut short")
-        found[data[at : at + 4]], at = data[at + 8 : end], end
+        found[data[at : at + 4]] = data[at + 8 : end]
+        at = end
     return found
 
 

@@ -11,6 +11,7 @@ import zlib
 from cerco.core.git.index import read_offset
 from cerco.core.host import fs
 from cerco.core.host.files import open_regular, read_small
+from cerco.core.host.light_typing import NamedTuple
 
 _LARGEST_OBJECT = 16 << 20
 _MOST_CACHED = 64 << 20
@@ -18,10 +19,16 @@ _LONGEST_CHAIN = 4096  # git's own limit
 _MOST_PACKS = 256
 _KINDS = {1: b"commit", 2: b"tree", 3: b"blob", 4: b"tag"}
 _OFS_DELTA, _REF_DELTA = 6, 7
+# Where these two tables begin in a pack's index.
 _FAN_OUT = 8
 _NAMES = _FAN_OUT + 256 * 4
 
 Object = tuple[bytes, bytes]  # its kind and content
+
+
+class Commit(NamedTuple):
+    tree: bytes
+    parents: list[bytes]
 
 
 def object_name(kind: bytes, content: bytes, length: int) -> bytes:
@@ -50,8 +57,8 @@ class GitObjects:
             return None
         return found if found and object_name(*found, len(name)) == name else None
 
-    def commit(self, name: bytes) -> tuple[bytes, list[bytes]] | None:
-        """The tree and the parents of a commit, or of the one that a tag names."""
+    def commit(self, name: bytes) -> Commit | None:
+        """The commit with this name, or the one that a tag with this name leads to."""
         for _ in range(8):
             kind, content = self.read(name) or (b"", b"")
             lines = [line.partition(b" ") for line in content.partition(b"\n\n")[0].split(b"\n")]
@@ -66,7 +73,7 @@ class GitObjects:
             if kind not in (b"commit", b"tag") or not named:
                 return None
             if kind == b"commit":
-                return named[0], named[1:]
+                return Commit(named[0], named[1:])
             name = named[0]
         return None
 
@@ -74,7 +81,7 @@ class GitObjects:
         """The mode and name of what is at `path`. Raises LookupError if a tree cannot be read."""
         if (tree, path) not in self._entries:
             first, _, rest = path.partition(b"/")
-            found = _find(self._tree(tree), first, len(tree))
+            found = _find_in_tree(self._tree(tree), first, len(tree))
             if found and rest:
                 found = self.entry(found[1], rest) if found[0] == 0o40000 else None
             self._entries[tree, path] = found
@@ -105,7 +112,7 @@ class GitObjects:
 
     def _unpack(self, pack: str, fd: int, offset: int, length: int) -> Object:
         deltas: list[tuple[int, bytes]] = []
-        pending = 0
+        size_of_deltas = 0
         while (found := self._unpacked.get((pack, offset))) is None:
             header = _read_at(fd, offset, 64)
             kind, at = header[0] >> 4 & 7, _skip_number(header, 0)
@@ -118,12 +125,12 @@ class GitObjects:
                 found = self._remember(pack, offset, (_KINDS[kind], _inflate(fd, offset + at)))
                 break
             deltas.append((offset, _inflate(fd, offset + at)))
-            pending += len(deltas[-1][1])
-            if base is None or len(deltas) > _LONGEST_CHAIN or pending > _MOST_CACHED:
+            size_of_deltas += len(deltas[-1][1])
+            if base is None or len(deltas) > _LONGEST_CHAIN or size_of_deltas > _MOST_CACHED:
                 raise ValueError("a delta without a base")
             offset = base
         for offset, delta in reversed(deltas):
-            found = self._remember(pack, offset, (found[0], _patch(found[1], delta)))
+            found = self._remember(pack, offset, (found[0], _apply_delta(found[1], delta)))
         return found
 
     def _remember(self, pack: str, offset: int, found: Object) -> Object:
@@ -148,6 +155,7 @@ def _read_at(fd: int, offset: int, size: int) -> bytes:
 
 
 def _offset_in(pack: str, name: bytes) -> int | None:
+    """Where a pack holds an object, by a binary search of the pack's index."""
     with open_regular(f"{pack}.idx") as fd:
 
         def number(offset: int, size: int = 4) -> int:
@@ -161,13 +169,13 @@ def _offset_in(pack: str, name: bytes) -> int | None:
             if found == name:
                 offsets = _NAMES + count * (len(name) + 4)
                 offset = number(offsets + 4 * middle)
-                is_large = offset >> 31
-                return (
-                    number(offsets + 4 * count + 8 * (offset & 0x7FFFFFFF), 8)
-                    if is_large
-                    else offset
-                )
-            low, high = (middle + 1, high) if found < name else (low, middle)
+                if offset >> 31:  # then the rest is a position in the table of large offsets
+                    return number(offsets + 4 * count + 8 * (offset & 0x7FFFFFFF), 8)
+                return offset
+            if found < name:
+                low = middle + 1
+            else:
+                high = middle
     return None
 
 
@@ -189,15 +197,18 @@ def _skip_number(data: bytes, at: int) -> int:
     return at + 1
 
 
-def _patch(base: bytes, delta: bytes) -> bytes:
-    at, result = _skip_number(delta, _skip_number(delta, 0)), bytearray()  # past the two sizes
+def _apply_delta(base: bytes, delta: bytes) -> bytes:
+    result = bytearray()
+    at = _skip_number(delta, _skip_number(delta, 0))  # past the two sizes
     while at < len(delta):
-        command, at = delta[at], at + 1
-        if command & 0x80:
+        command = delta[at]
+        at += 1
+        if command & 0x80:  # a copy, whose low bits say which bytes of its start and size follow
             fields = 0
             for bit in range(7):
                 if command >> bit & 1:
-                    fields, at = fields | delta[at] << 8 * bit, at + 1
+                    fields |= delta[at] << 8 * bit
+                    at += 1
             start, size = fields & 0xFFFFFFFF, fields >> 32 or 0x10000
             result += base[start : start + size]
         else:
@@ -208,7 +219,7 @@ def _patch(base: bytes, delta: bytes) -> bytes:
     return bytes(result)
 
 
-def _find(tree: bytes, wanted: bytes, length: int) -> tuple[int, bytes] | None:
+def _find_in_tree(tree: bytes, wanted: bytes, length: int) -> tuple[int, bytes] | None:
     at = 0
     while (end := tree.find(b"\0", at)) >= 0:
         mode, _, name = tree[at:end].partition(b" ")

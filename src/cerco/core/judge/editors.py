@@ -6,7 +6,7 @@ Neovim for `.nvim.lua`, or runs it only on a key press, like `.vscode/launch.jso
 
 from __future__ import annotations
 
-# At the top of the workspace, and of each work tree in it.
+# These count at the top of the workspace, and of each work tree in it.
 STARTUP_FILES = """
     .mise.toml mise.toml .mise.local.toml mise.local.toml .husky .gdbinit .lldbinit .exrc
     .vscode/tasks.json .vscode/settings.json .vscode/mcp.json .zed/settings.json
@@ -17,7 +17,7 @@ STARTUP_FILES = """
 """
 # An agent makes its work trees here. Each is judged as a work tree, not as the agent's settings.
 AGENTS_WORKTREES = (".claude/worktrees", ".gemini/worktrees")
-# A hook that holds one of these words does whatever the files say.
+# A hook that contains one of these words runs what the listed files tell it to.
 HOOK_MANAGERS = {
     b"pre_commit": ".pre-commit-config.yaml",
     b"lefthook": "lefthook.yml lefthook.yaml .lefthook.yml lefthook-local.yml lefthook.toml",
@@ -40,21 +40,21 @@ def is_agents_scratch(path: str) -> bool:
 
 
 def changes_only_inert_keys(path: str, before: bytes, after: bytes) -> bool:
-    """VS Code's settings are the one start-up file that is mostly about other things."""
+    """Only VS Code's settings can pass so, as no other start-up file is mostly harmless keys."""
     # A conflict in a comment would let git-rerere(1) put any text there.
     if not path.endswith("/.vscode/settings.json") or b"\n<<<<<<<" in after:
         return False
     try:
-        return _active(read_jsonc(after)) == _active(read_jsonc(before or b"{}"))
+        return _active_settings(read_jsonc(after)) == _active_settings(read_jsonc(before or b"{}"))
     except (ValueError, RecursionError):
         return False
 
 
-def _active(settings: dict[str, object]) -> dict[str, object]:
+def _active_settings(settings: dict[str, object]) -> dict[str, object]:
     found: dict[str, object] = {}
     for key, value in settings.items():
         if key.startswith("[") and isinstance(value, dict):  # for one language
-            if inner := _active(value):
+            if inner := _active_settings(value):
                 found[key] = inner
         elif not key.startswith(_INERT_IN_VSCODE):
             found[key] = value
@@ -62,12 +62,13 @@ def _active(settings: dict[str, object]) -> dict[str, object]:
 
 
 def read_jsonc(content: bytes) -> dict[str, object]:
-    """JSON with comments and trailing commas, as VS Code writes it."""
+    """Parse JSON with comments and trailing commas, as VS Code writes it."""
     import json
     import re
 
     def once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        if len(found := dict(pairs)) != len(pairs):
+        found = dict(pairs)
+        if len(found) != len(pairs):
             raise ValueError("a repeated key, which VS Code may read otherwise")
         return found
 

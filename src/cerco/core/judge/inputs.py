@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from cerco.core.git import gitconfig
-from cerco.core.git.gitconfig import Setting
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.files import open_folder, open_regular
@@ -18,6 +17,7 @@ from cerco.core.host.paths import is_within, name_of, named_by, parent_of
 from cerco.core.judge import git_history
 from cerco.core.judge.editors import STARTUP_FILES
 from cerco.core.judge.inventory import (
+    MOST_INCLUDES,
     Item,
     UserSettings,
     expand,
@@ -28,7 +28,7 @@ from cerco.core.judge.places import Tree, is_private_place
 from cerco.core.judge.settings import folder_named_by, names_files
 from cerco.core.judge.verdict import LARGEST_JUDGED, Version
 
-_MOST_INCLUDES = 100
+_MOST_ORIGINS = 8
 
 
 class DiskTree:
@@ -60,7 +60,7 @@ class DiskTree:
         return version.content if version and version.kind == "file" else None
 
     def version(self, path: str, limit: int = LARGEST_JUDGED) -> Version | None:
-        """None if nothing is there, or a folder."""
+        """Returns None for a folder, or if nothing is there."""
         if path not in self._versions:
             self._versions[path] = self._read(path, limit)
         return self._versions[path]
@@ -72,23 +72,25 @@ class DiskTree:
         if not entry.exists or entry.kind == "folder":
             return None
         try:
-            if entry.kind == "file" and self._is_contested:
-                with open_folder(parent_of(path)) as folder:
-                    return self._content(path, name_of(path), folder, limit)
             if entry.kind == "file":
-                return self._content(path, path, None, limit)
+                return self._read_file(path, limit)
         except FileNotFoundError:
             return None
         except OSError:
-            pass
+            pass  # it is unreadable or too large, and is known by its inode and time
         try:
             status = fs.lstat(path)
         except OSError:
             return None
         return Version("other", b"%d %d" % (status.st_ino, status.st_ctime_ns))
 
-    def _content(self, path: str, name: str, folder: int | None, limit: int) -> Version:
-        with open_regular(name, dir_fd=folder) as fd:
+    def _read_file(self, path: str, limit: int) -> Version:
+        if self._is_contested:
+            with open_folder(parent_of(path)) as folder:
+                file = open_regular(name_of(path), dir_fd=folder)
+        else:
+            file = open_regular(path)
+        with file as fd:
             status = fs.fstat(fd)
             if status.st_size > limit:
                 raise OSError("too large to judge")
@@ -98,7 +100,7 @@ class DiskTree:
 
 
 def in_any_case(names: Collection[str]) -> set[str]:
-    """With the spelling that git looks for: some file systems ignore case, also under Linux."""
+    """The names as git spells them, since some file systems ignore case, also under Linux."""
     found = set(map(str.lower, names))
     return found | {"HEAD"} if "head" in found else found
 
@@ -120,12 +122,13 @@ def own_configs(host: Host) -> list[str]:
 def read_person(
     configs: Sequence[str], home: str, tree: Tree, startup: str = STARTUP_FILES
 ) -> tuple[UserSettings, list[str]]:
-    """Also every file that was looked for, with those that the configs include."""
-    files, settings = list(configs), []
+    """The person's settings, and every config that was looked for, with the included ones."""
+    files = list(configs)
+    settings = []
     for path in files:
         own = gitconfig.parse_leniently(tree.read(tree.resolve(path).path) or b"")
         settings += own
-        if len(files) < _MOST_INCLUDES:
+        if len(files) < MOST_INCLUDES:
             files += includes_in(own, parent_of(path), home)
     return UserSettings(home, list(filter(names_files, settings)), startup), files
 
@@ -136,11 +139,12 @@ class RecordedScope:
     def __init__(
         self, state_folder: str, is_writable: Callable[[str], bool], cercos_own: Sequence[str]
     ) -> None:
-        """A sandbox writes to folders in `cercos_own` under other names, as to its private home."""
+        """`cercos_own` has the folders that a sandbox writes under another name, like its home."""
         self._state, self._is_writable, self._cercos_own = state_folder, is_writable, cercos_own
-        self._elsewhere: set[tuple[str, str, Version]] = set()
+        # The person's versions, each with its role and its path from the top of its work tree.
+        self._remembered: set[tuple[str, str, Version]] = set()
         self.person = UserSettings("", ())
-        # By its top, the git folder of the workspace, which may track a nested repository's files.
+        # The workspace's own git data, by its top. It may track a nested repository's files.
         self.outer: dict[str, str] = {}
         self.denied: Sequence[str] = ()
         self.patience = 10.0  # seconds for one search of the history
@@ -163,22 +167,21 @@ class RecordedScope:
         return git_history.was_there(self._state, path, version)
 
     def remember(self, item: Item, version: Version) -> None:
-        """A file of the person's, which stays theirs when its repository is moved or copied."""
+        """Note a file of the person's, so that it stays theirs if its repository is moved."""
         if not self.is_private(item.path):
-            self._elsewhere.add((item.role, item.path.removeprefix(item.top), version))
+            self._remembered.add((item.role, item.path.removeprefix(item.top), version))
 
     def is_persons(self, item: Item, version: Version) -> bool:
         place = item.path.removeprefix(item.top)
-        if (item.role, place, version) in self._elsewhere or self._is_template(item, version):
+        if (item.role, place, version) in self._remembered or self._is_template(item, version):
             return True
-        is_in_tree = item.data and place.startswith("/") and place != item.path
-        origins = self.origins_of(item.data, item.top) if is_in_tree else ()
-        histories = [(data, place) for data in (item.data, *origins) if is_in_tree]
-        histories += [
-            (data, item.path.removeprefix(top))
-            for top, data in self.outer.items()
-            if top != item.top and is_within(item.path, top)
-        ]
+        histories = []
+        if item.data and place.startswith("/") and place != item.path:
+            origins = self.origins_of(item.data, item.top)
+            histories += [(data, place) for data in (item.data, *origins)]
+        for top, data in self.outer.items():
+            if top != item.top and is_within(item.path, top):
+                histories.append((data, item.path.removeprefix(top)))
         deadline = time.monotonic() + self.patience
         try:
             return any(
@@ -193,12 +196,14 @@ class RecordedScope:
 
     def configs_like(self, item: Item) -> list[Version]:
         like = (item.role, name_of(item.path))
-        return [each for role, place, each in self._elsewhere if (role, name_of(place)) == like]
+        return [each for role, place, each in self._remembered if (role, name_of(place)) == like]
 
     def _is_template(self, item: Item, version: Version) -> bool:
         """`git init` and `git clone` copy the hooks that the person keeps for that purpose."""
+        if item.role != "hook":
+            return False
         tree = DiskTree()
-        for setting in self.person.settings if item.role == "hook" else ():
+        for setting in self.person.settings:
             if setting.value and setting.name == "init.templatedir":
                 folder = expand(setting.value, "/", self.person.home)
                 path = tree.resolve(f"{folder}/hooks/{name_of(item.path)}").path
@@ -209,22 +214,23 @@ class RecordedScope:
     def origins_of(self, clone: str, top: str) -> list[str]:
         """The git folders on this machine from which this one may have been cloned.
 
-        Their commits are the person's, but for the agent's own, which the person may have pushed.
+        It also notes their commits as the person's, except for the agent's own, which the person
+        may have pushed there.
         """
-        tree, found = DiskTree(), []
-        for address in _local_remotes(tree.read(f"{clone}/config") or b"")[:8]:
-            for place in places_of(address, top):
-                for data in (tree.resolve(place + suffix).path for suffix in ("/.git", "")):
-                    if tree.kind(f"{data}/objects") == "folder":
-                        if self.is_out_of_reach(data):
-                            for each in (clone, *self.outer.values()):
-                                git_history.share_agents_commits(self._state, each, data)
-                            git_history.note_tips(self._state, data, is_agents=False)
-                        found.append(data)
-        return found
+        origins = _local_repositories(clone, top)
+        for origin in filter(self.is_out_of_reach, origins):
+            for data in (clone, *self.outer.values()):
+                git_history.share_agents_commits(self._state, data, origin)
+            git_history.note_tips(self._state, origin, is_agents=False)
+        return origins
 
 
-def _local_remotes(config: bytes) -> list[str]:
-    settings: list[Setting] = gitconfig.parse_leniently(config)
+def _local_repositories(clone: str, top: str) -> list[str]:
+    """The git folders of a repository's remotes on this machine."""
+    tree = DiskTree()
+    settings = gitconfig.parse_leniently(tree.read(f"{clone}/config") or b"")
     urls = (each.value or "" for each in settings if each.pattern == "remote.*.url")
-    return list(filter(None, map(folder_named_by, urls)))
+    folders = list(filter(None, map(folder_named_by, urls)))[:_MOST_ORIGINS]
+    places = [place for folder in folders for place in places_of(folder, top)]
+    candidates = (tree.resolve(place + suffix).path for place in places for suffix in ("/.git", ""))
+    return [data for data in candidates if tree.kind(f"{data}/objects") == "folder"]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import work_trees_in
 from cerco.core.git.gitconfig import Setting
 from cerco.core.host import fs
 from cerco.core.host.folders import PROJECT_FILE
@@ -74,13 +75,16 @@ _AT_TOP = frozenset(
 
 # Git reads each of these as one file. Some pass by their content, which a hook must never do.
 _SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
+_NO_FILE = ("folder", "missing", "locked")  # among the answers of `Tree.kind`
 
 _MOST_ELSEWHERE = 20_000  # entries of the folders outside a repository that its links lead to
-_MOST_INCLUDES = 100
+MOST_INCLUDES = 100
 MOST_CONFLICTS = 1000
 
 
 class Item(NamedTuple):
+    """A file or link that the host would act on."""
+
     path: str
     role: Role
     grant: str  # granting this very path lifts the protection; it is `path` or a folder above
@@ -88,47 +92,60 @@ class Item(NamedTuple):
     data: str  # the git folder that holds the commits of that work tree, if there is one
 
 
+class _Context(NamedTuple):
+    """The fields of an `Item` that depend on how the search came to its path."""
+
+    role: Role
+    top: str
+    data: str = ""
+    grant: str = ""  # empty if it is the item's own path
+
+
 class UserSettings(NamedTuple):
     home: str
-    settings: Sequence[Setting]  # of their own and the system's config, which apply everywhere
+    settings: Sequence[Setting]  # from the person's and the system's config, which apply everywhere
     startup: str = STARTUP_FILES  # with the files of the agents that the policy names
     places: SearchedFolders = SearchedFolders()
 
 
 def names_of_interest(person: UserSettings) -> set[str]:
     """In lower case, the entries of a folder that `inventory` may ask `Tree.present` about."""
-    names = (*_by_first_name(person.startup)[1], *_IN_GIT_FOLDER, *HOOK_NAMES.split())
+    names = (*_names_at_top(person.startup), *_IN_GIT_FOLDER, *HOOK_NAMES.split())
     return set(map(str.lower, names))
 
 
 @cache
-def _by_first_name(startup: str) -> tuple[list[tuple[str, str]], frozenset[str]]:
-    pairs = [(name.partition("/")[0], name) for name in startup.split()]
-    return pairs, _AT_TOP.union(dict(pairs))
+def _names_at_top(startup: str) -> frozenset[str]:
+    return _AT_TOP.union(name.partition("/")[0] for name in startup.split())
 
 
 def inventory(
     folder: str, tree: Tree, person: UserSettings, *, is_opened: bool = False
 ) -> list[Item]:
-    """What exists of them. `is_opened` marks a workspace, which an editor opens, git or no git."""
+    """The existing files that the host would act on from `folder`, which may be a link or a file.
+
+    `is_opened` marks a workspace, which an editor opens even if it is no repository.
+    """
     search = _Search(tree, person)
     if tree.kind(folder) == "link":
         search.check_link(folder)
     elif tree.kind(folder) == "file" and is_risky_reference(folder, tree):
         return [Item(folder, "link", folder, parent_of(folder), "")]
     else:
-        search.open(folder, is_opened)
+        search.start_from(folder, is_opened)
     return list(search.items.values())
 
 
-def pointed_at(content: bytes | None, prefix: str = "") -> str | None:
+def path_in_pointer(content: bytes | None, prefix: str = "") -> str | None:
     """The path in a `.git` or `commondir` file."""
     line = os.fsdecode(content or b"").rstrip("\r\n").partition("\0")[0]
-    return line.removeprefix(prefix) or None if line.startswith(prefix) else None
+    if not line.startswith(prefix):
+        return None
+    return line.removeprefix(prefix) or None
 
 
 def conflicts_in(merge_rr: bytes) -> list[tuple[str, str]]:
-    """Each one's number in git's store of resolutions, and its path."""
+    """The conflicts in a MERGE_RR file: each one's number in `rr-cache`, and its path."""
     records = filter(None, os.fsdecode(merge_rr).split("\0"))
     return [(number, path) for number, _, path in (each.partition("\t") for each in records)]
 
@@ -139,17 +156,28 @@ def expand(path: str, folder: str, home: str) -> str:
     return home + path[1:] if path.startswith("~/") else join(folder, path)
 
 
-def readings_of(path: str, folder: str, home: str) -> list[str]:
-    """An older git takes the mark of an optional path for a part of its name."""
-    is_marked = gitconfig.file_named_by(path) != path
-    return [expand(path, folder, home), *([join(folder, path)] if is_marked else ())]
+def _readings_of(path: str, folder: str, home: str) -> list[str]:
+    """Where a path may lead, since an older git takes ":(optional)" for a part of the name."""
+    readings = [expand(path, folder, home)]
+    if gitconfig.file_named_by(path) != path:
+        readings.append(join(folder, path))
+    return readings
+
+
+def includes_in(settings: Sequence[Setting], folder: str, home: str) -> list[str]:
+    return [
+        path
+        for each in settings
+        if each.value and each.key == "path" and each.section.startswith("include")
+        for path in _readings_of(each.value, folder, home)
+    ]
 
 
 def join(folder: str, path: str) -> str:
     if sys.platform == "win32":
         from cerco.windows_host import winpaths
 
-        # Looking at a share logs in there, so another server's is taken for nothing at all.
+        # Looking at a share logs in there, so a path on another one leads nowhere.
         with contextlib.suppress(ValueError):
             if not winpaths.is_another_share(winpaths.internal(path), folder):
                 return fs.path.join(folder, path)
@@ -163,9 +191,11 @@ def places_of(address: str, top: str) -> list[str]:
 
 
 class _Search:
+    """Goes wherever git would go from a folder, and collects `items` on the way."""
+
     def __init__(self, tree: Tree, person: UserSettings) -> None:
         self._tree, self._person = tree, person
-        self._visited: set[str] = set()
+        self._pending: list[str] = []  # the folders to which git can be sent
         self._unfinished: set[str] = set()  # the person's own git could make repositories of them
         self._room_elsewhere = _MOST_ELSEWHERE
         self.items: dict[str, Item] = {}
@@ -173,223 +203,240 @@ class _Search:
     def check_link(self, link: str) -> None:
         if is_risky_link(link, self._tree, self._person.places):
             hooks = next((each for each in ancestors(link) if name_of(each) == "hooks"), "")
-            self._note(link, Item("", "link", hooks, parent_of(link), ""))
+            self._note(link, _Context("link", parent_of(link), grant=hooks))
 
-    def open(self, folder: str, is_opened: bool) -> None:
-        pending = [folder]
-        while pending:
-            each = pending.pop()
-            if each not in self._visited and self._tree.kind(each) == "folder":
-                self._visited.add(each)
-                pending += self._look_in(each, is_opened and each == folder)
+    def start_from(self, folder: str, is_opened: bool) -> None:
+        visited = set()
+        self._pending.append(folder)
+        while self._pending:
+            each = self._pending.pop()
+            if each not in visited and self._tree.kind(each) == "folder":
+                visited.add(each)
+                self._look_in(each, is_opened and each == folder)
 
-    def _look_in(self, folder: str, is_opened: bool) -> list[str]:
-        """Returns the other folders that git can be sent to from here."""
-        startup, firsts = _by_first_name(self._person.startup)
-        names, data = self._tree.present(folder, firsts), ""
-        others: list[str] = []
+    def _look_in(self, folder: str, is_opened: bool) -> None:
+        names = self._tree.present(folder, _names_at_top(self._person.startup))
+        data = ""
         if ".git" in names:
-            data, others = self._work_tree(folder)
-            for name in (name for name in _USUAL_REMOTES if name in names):
-                file = self._tree.resolve(f"{folder}/{name}").path
-                others += self._pointed_at_by(file, Item("", "pointer", "", folder, data))
+            data = self._add_work_tree(folder)
+            for name in _USUAL_REMOTES:
+                if name in names:
+                    remote = self._tree.resolve(f"{folder}/{name}").path
+                    self._pending += self._follow_remote(remote, _Context("pointer", folder, data))
         if is_opened and not data:  # the person may yet run `git init` here
             for setting in self._person.settings:
-                self._programs(setting, Item("", "program", "", folder, ""))
+                self._add_programs(setting, _Context("program", folder))
         if is_git_folder(folder, names) or folder in self._unfinished:
-            others += self._git_folder(folder, folder)[1]
+            self._add_git_folder(folder, folder)
         if is_opened or ".git" in names:
-            for first, name in startup:
-                if first in names:
-                    self._add(f"{folder}/{name}", Item("", "startup", "", folder, data))
+            for name in self._person.startup.split():
+                if name.partition("/")[0] in names:
+                    self._add(f"{folder}/{name}", _Context("startup", folder, data))
         if is_opened and PROJECT_FILE in names:
-            self._add(f"{folder}/{PROJECT_FILE}", Item("", "policy", "", folder, data))
-        return others
+            self._add(f"{folder}/{PROJECT_FILE}", _Context("policy", folder, data))
 
-    def _work_tree(self, top: str) -> tuple[str, list[str]]:
-        like = Item("", "pointer", "", top, "")
-        git_folder = self._follow(f"{top}/.git", like)
+    def _add_work_tree(self, top: str) -> str:
+        """Returns the repository's shared data, or "" if `.git` leads to no folder."""
+        context = _Context("pointer", top)
+        git_folder = self._follow(f"{top}/.git", context)
         if self._tree.kind(git_folder) == "file":
-            self._note(git_folder, like)
-            named = pointed_at(self._tree.read(git_folder), "gitdir: ")
-            git_folder = self._follow(join(top, named), like) if named else git_folder
+            self._note(git_folder, context)
+            if named := path_in_pointer(self._tree.read(git_folder), "gitdir: "):
+                git_folder = self._follow(join(top, named), context)
         if self._tree.kind(git_folder) != "folder":
-            return "", []
-        return self._git_folder(git_folder, top)
+            return ""
+        return self._add_git_folder(git_folder, top)
 
-    def _git_folder(self, folder: str, top: str) -> tuple[str, list[str]]:
-        """Returns the folder with the shared data, and the others that its settings name."""
-        tree, data = self._tree, folder
-        like = Item("", "pointer", "", top, "")
-        if "commondir" in tree.present(folder, _IN_GIT_FOLDER):
-            pointer = self._add(f"{folder}/commondir", like)
-            if named := pointed_at(tree.read(pointer)):
-                data = self._follow(join(folder, named), like)
-        like = like._replace(data=data)
+    def _add_git_folder(self, folder: str, top: str) -> str:
+        """Returns the repository's shared data. `top` is `folder` if no work tree led here."""
+        data = self._follow_commondir(folder, _Context("pointer", top))
+        context = _Context("pointer", top, data)
         own: list[Setting] = []
         for each in dict.fromkeys((data, folder)):
-            own += self._entries(each, like)
-        trees = [each.value for each in own if each.name == "core.worktree"]
-        tops = [self._follow(join(folder, path), like) for path in trees if path]
+            own += self._add_entries(each, context)
+        settings = (*self._person.settings, *own)
+
+        # A relative path in a setting starts from whichever of these git takes for the work tree.
+        tops = [self._follow(join(folder, path), context) for path in work_trees_in(own)]
         if top != folder or not tops:
             tops.insert(0, top)
-        # A relative path in a setting starts from whichever of these git takes for the work tree.
         for each in dict.fromkeys(tops):
-            for setting in (*self._person.settings, *own):
-                self._programs(setting, like._replace(role="program", top=each))
-        for setting in (*self._person.settings, *own) if folder not in tops else ():
-            if setting.value and setting.name == "core.hookspath":
-                for hooks in readings_of(setting.value, folder, self._person.home):
-                    if hooks.startswith(f"{folder}/"):  # a push to here starts in the git folder
-                        self._hooks(hooks, like._replace(role="hook"), is_shared=True)
-        self._conflicts(folder, like._replace(role="todo", top=tops[-1] if data == folder else top))
-        likes = (like._replace(top=each) for each in dict.fromkeys((top, *tops)))
-        return data, [path for each in likes for path in self._repositories(own, each)]
+            for setting in settings:
+                self._add_programs(setting, _Context("program", each, data))
+        if folder not in tops:
+            self._add_hooks_of_push(folder, settings, _Context("hook", top, data))
+        self._add_conflicts(folder, _Context("todo", tops[-1] if data == folder else top, data))
+        for each in dict.fromkeys((top, *tops)):
+            self._queue_repositories(own, _Context("pointer", each, data))
+        return data
 
-    def _conflicts(self, folder: str, like: Item) -> None:
-        """The files that git-rerere(1) will read, and may write, at the next commit."""
+    def _follow_commondir(self, folder: str, context: _Context) -> str:
+        if "commondir" in self._tree.present(folder, _IN_GIT_FOLDER):
+            pointer = self._add(f"{folder}/commondir", context)
+            if named := path_in_pointer(self._tree.read(pointer)):
+                return self._follow(join(folder, named), context)
+        return folder
+
+    def _add_hooks_of_push(
+        self, folder: str, settings: Sequence[Setting], context: _Context
+    ) -> None:
+        """A push to this repository takes a relative `core.hooksPath` from the git folder."""
+        for setting in settings:
+            if setting.value and setting.name == "core.hookspath":
+                for hooks in _readings_of(setting.value, folder, self._person.home):
+                    if hooks.startswith(f"{folder}/"):
+                        self._add_hooks(hooks, context, is_shared=True)
+
+    def _add_conflicts(self, folder: str, context: _Context) -> None:
+        """Note the files that git-rerere(1) will read, and may write, at the next commit."""
         tree = self._tree
         if tree.kind(f"{folder}/MERGE_RR") == "missing":
             return
         is_dot_git = name_of(folder) == ".git"
-        dot_git = folder if is_dot_git else pointed_at(tree.read(f"{folder}/gitdir"))
-        if like.top == folder and dot_git:
-            like = like._replace(top=parent_of(tree.resolve(join(folder, dot_git)).path))
-        listed = tree.read(self._add(f"{folder}/MERGE_RR", like)) or b""
+        dot_git = folder if is_dot_git else path_in_pointer(tree.read(f"{folder}/gitdir"))
+        if context.top == folder and dot_git:
+            context = context._replace(top=parent_of(tree.resolve(join(folder, dot_git)).path))
+        listed = tree.read(self._add(f"{folder}/MERGE_RR", context)) or b""
         for _, path in conflicts_in(listed)[:MOST_CONFLICTS]:
-            self._follow(f"{like.top}/{path}", like)
+            self._follow(f"{context.top}/{path}", context)
 
-    def _repositories(self, settings: list[Setting], like: Item) -> list[str]:
-        """The folders to which settings send git."""
+    def _queue_repositories(self, settings: list[Setting], context: _Context) -> None:
+        """Queue the folders to which these settings send git."""
         folders = filter(None, map(folder_named_by, dict.fromkeys(addresses_in(settings))))
-        places = [place for folder in folders for place in places_of(folder, like.top)]
+        places = [place for folder in folders for place in places_of(folder, context.top)]
         places += [
-            join(like.top, each.value)
+            join(context.top, each.value)
             for each in settings
             if each.value and each.pattern == "submodule.*.gitdir"
         ]
-        found = [self._follow(place, like) for place in places]
-        found += [each for path in found for each in self._pointed_at_by(path, like)]
+        found = [self._follow(place, context) for place in places]
+        found += [each for path in found for each in self._follow_remote(path, context)]
         self._unfinished.update(path for path in found if may_become_git_folder(path, self._tree))
-        return found
+        self._pending += found
 
-    def _pointed_at_by(self, remote: str, like: Item) -> list[str]:
+    def _follow_remote(self, remote: str, context: _Context) -> list[str]:
         """A remote that is a file is a bundle, or is followed like a `.git` file."""
-        is_file = self._tree.kind(remote) == "file"
-        if not (named := is_file and pointed_at(self._tree.read(remote), "gitdir: ")):
+        if self._tree.kind(remote) != "file":
             return []
-        self._note(remote, like)
-        return [self._follow(join(parent_of(remote), named), like)]
+        named = path_in_pointer(self._tree.read(remote), "gitdir: ")
+        if not named:
+            return []
+        self._note(remote, context)
+        return [self._follow(join(parent_of(remote), named), context)]
 
-    def _entries(self, folder: str, like: Item) -> list[Setting]:
-        own = []
+    def _add_entries(self, folder: str, context: _Context) -> list[Setting]:
+        """Note what a git folder holds. Returns the settings of its configs."""
+        settings = []
         for name in self._tree.present(folder, _IN_GIT_FOLDER):
             path = f"{folder}/{name}"
             if name in CONFIG_NAMES:
-                own += self._settings(path, like)
+                settings += self._add_config(path, context)
             elif name == "hooks":
                 # Without a HEAD, this may only be the way to a submodule that is named "hooks".
                 is_above = "/modules/" in folder and self._tree.kind(f"{folder}/HEAD") == "missing"
-                self._hooks(path, like._replace(role="hook"), is_shared=is_above)
+                self._add_hooks(path, context._replace(role="hook"), is_shared=is_above)
             elif name in _NESTING:
-                self._follow(path, like)
+                self._follow(path, context)
             elif name in _BY_NAME:
                 files, role = _BY_NAME[name]
                 for file in files.split():
-                    self._add(f"{folder}/{file}", like._replace(role=role))
+                    self._add(f"{folder}/{file}", context._replace(role=role))
         for name in self._tree.names(folder):
             if name.startswith("sharedindex."):
-                self._add(f"{folder}/{name}", like._replace(role="index"))
+                self._add(f"{folder}/{name}", context._replace(role="index"))
             elif len(name) in (40, 64) and not name.strip("0123456789abcdef"):
-                # If this lies among another's references, a fetch can write that into `commondir`.
-                own += self._settings(f"{folder}/{name}/config", like)
-                self._hooks(f"{folder}/{name}/hooks", like._replace(role="hook"))
-        return own
+                # If the folder lies among another repository's references, a fetch can write a
+                # commit's name into its `commondir`, which then leads here.
+                settings += self._add_config(f"{folder}/{name}/config", context)
+                self._add_hooks(f"{folder}/{name}/hooks", context._replace(role="hook"))
+        return settings
 
-    def _settings(self, path: str, like: Item) -> list[Setting]:
-        """A config's settings with those that it includes, whatever their conditions."""
+    def _add_config(self, path: str, context: _Context) -> list[Setting]:
+        """Returns a config's settings with those that it includes, whatever their conditions."""
         found: list[Setting] = []
-        pending, like = [path], like._replace(role="config")
-        for _ in range(_MOST_INCLUDES):
+        pending = [path]
+        context = context._replace(role="config")
+        for _ in range(MOST_INCLUDES):
             if not pending:
                 break
             path = pending.pop()
-            settings = gitconfig.parse_leniently(self._tree.read(self._add(path, like)) or b"")
+            settings = gitconfig.parse_leniently(self._tree.read(self._add(path, context)) or b"")
             found += settings
             pending += includes_in(settings, parent_of(path), self._person.home)
-            like = like._replace(role="include")
+            context = context._replace(role="include")
         return found
 
-    def _programs(self, setting: Setting, like: Item) -> None:
+    def _add_programs(self, setting: Setting, context: _Context) -> None:
         home = self._person.home
         if setting.value and setting.key == "hookspath" and setting.section == "core":
-            for hooks in readings_of(setting.value, like.top, home):
-                self._hooks(hooks, like)
+            for hooks in _readings_of(setting.value, context.top, home):
+                self._add_hooks(hooks, context)
         for word in scripts_named_by(setting):
-            path = self._follow(expand(word, like.top, home), like)
-            if self._tree.kind(path) not in ("folder", "missing", "locked"):
-                self._note(path, like)
+            path = self._follow(expand(word, context.top, home), context)
+            if self._tree.kind(path) not in _NO_FILE:
+                self._note(path, context)
 
-    def _hooks(self, named: str, like: Item, *, is_shared: bool = False) -> None:
-        """`is_shared`: the folder may be there for other things, so only a hook's name counts."""
-        tree, folder = self._tree, self._follow(named, like)
+    def _add_hooks(self, named: str, context: _Context, *, is_shared: bool = False) -> None:
+        """A folder that `is_shared` may hold other things too, so only the names of hooks count."""
+        tree = self._tree
+        folder = self._follow(named, context)
         if tree.kind(folder) != "folder":
             return
-        is_shared = is_shared or folder == like.top
-        if is_shared:
+        if is_shared or folder == context.top:
             names = list(tree.present(folder, frozenset(HOOK_NAMES.split())))
+            of_hook = context._replace(grant="")
         else:
             names = [name for name in tree.names(folder) if not name.endswith(".sample")]
+            of_hook = context._replace(grant=folder)
         for name in names:
-            grant = "" if is_shared else folder
-            hook = tree.read(self._add(child_of(folder, name), like._replace(grant=grant))) or b""
+            hook = tree.read(self._add(child_of(folder, name), of_hook)) or b""
             for word, files in HOOK_MANAGERS.items():
-                for file in files.split() if word in hook else ():
-                    self._add(f"{like.top}/{file}", like._replace(role="program"))
+                if word in hook:
+                    for file in files.split():
+                        self._add(f"{context.top}/{file}", context._replace(role="program"))
 
-    def _add(self, named: str, like: Item) -> str:
-        """Notes a file, or everything in a folder. Returns where the name leads."""
-        path = self._follow(named, like)
+    def _add(self, named: str, context: _Context) -> str:
+        """Note a file, or everything in a folder. Returns where the name leads."""
+        path = self._follow(named, context)
         pending, seen = [path], {path}
         while pending:
             each = pending.pop()
-            # A link to a large folder must not delay the verdicts, nor a flood crowd out a hook.
-            is_own = is_within(each, like.top) or (like.data and is_within(each, like.data))
-            if each != path and not is_own:
-                self._room_elsewhere -= 1
-                if self._room_elsewhere < 0:
-                    continue
+            if each != path and not self._has_room_for(each, context):
+                continue
             kind = self._tree.kind(each)
-            if kind == "folder" and each != like.top and like.role not in _SINGLE_FILES:
-                like = like._replace(grant=like.grant or path)
+            if kind == "folder" and each != context.top and context.role not in _SINGLE_FILES:
+                context = context._replace(grant=context.grant or path)
                 entries = (child_of(each, name) for name in self._tree.names(each))
-                if like.role == "startup" and each == named:
+                if context.role == "startup" and each == named:
                     entries = (entry for entry in entries if not is_agents_scratch(entry))
-                inner = {self._follow(entry, like) for entry in entries}
+                inner = {self._follow(entry, context) for entry in entries}
                 pending += inner - seen
                 seen |= inner
-            elif kind not in ("missing", "locked", "folder"):
-                self._note(each, like)
+            elif kind not in _NO_FILE:
+                self._note(each, context)
         return path
 
-    def _follow(self, named: str, like: Item) -> str:
+    def _has_room_for(self, path: str, context: _Context) -> bool:
+        """Count a path against the limit, so that a link to a large folder cannot delay verdicts.
+
+        Those within the repository are exempt, or a flood of files could crowd out a hook.
+        """
+        if is_within(path, context.top) or (context.data and is_within(path, context.data)):
+            return True
+        self._room_elsewhere -= 1
+        return self._room_elsewhere >= 0
+
+    def _follow(self, named: str, context: _Context) -> str:
+        """Resolve a path, and note each link on the way."""
         path, links = self._tree.resolve(named)
         for link in links:
-            self._note(link, like._replace(role="link"))
+            self._note(link, context._replace(role="link"))
         return path
 
-    def _note(self, path: str, like: Item) -> None:
-        earlier = self.items.get(path)
-        # A file with two roles gets the one that lets no change pass for being inert.
-        is_twofold = earlier is not None and earlier.role != like.role
-        item = like._replace(path=path, grant=like.grant or path)
-        self.items[path] = item._replace(role="program") if is_twofold else earlier or item
-
-
-def includes_in(settings: Sequence[Setting], folder: str, home: str) -> list[str]:
-    return [
-        path
-        for each in settings
-        if each.value and each.key == "path" and each.section.startswith("include")
-        for path in readings_of(each.value, folder, home)
-    ]
+    def _note(self, path: str, context: _Context) -> None:
+        role = context.role
+        if path in self.items:
+            if self.items[path].role == role:
+                return
+            role = "program"  # a file with two roles gets one in which no change is inert
+        self.items[path] = Item(path, role, context.grant or path, context.top, context.data)

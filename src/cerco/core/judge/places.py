@@ -13,7 +13,7 @@ from cerco.core.host.light_typing import NamedTuple, Protocol
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 
 # The folders of gitrepository-layout(5) in which git writes, and so would write through a link.
-GITS_FOLDERS = frozenset(
+_GITS_FOLDERS = frozenset(
     """objects refs reftable logs info rr-cache rebase-merge rebase-apply sequencer lfs modules
     worktrees""".split()  # noqa: SIM905
 )
@@ -32,12 +32,15 @@ class Tree(Protocol):
 
     def names(self, folder: str) -> Sequence[str]: ...
 
-    def present(self, folder: str, names: frozenset[str]) -> Collection[str]: ...
+    def present(self, folder: str, names: frozenset[str]) -> Collection[str]:
+        """Those of `names` that the folder has, in upper or lower case."""
 
     def read(self, path: str) -> bytes | None: ...
 
 
 class SearchedFolders(NamedTuple):
+    """Where the judge looks for repositories, and where a sandbox can write unseen."""
+
     searched: Sequence[str] = ()  # the workspace first
     cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
     is_home_moved: bool = False  # without mounts, commands know those by the host's paths
@@ -61,7 +64,7 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     # Logs, and a remote's branches, have a HEAD beside them too, and a branch can have any name.
     is_inner = _is_nested(folder) and "/refs/" not in folder and name_of(folder) != "logs"
     if "HEAD" not in names:
-        # The person's own git can give it one.
+        # The person's own git may yet give it a HEAD.
         return is_inner and ("config" in names or "hooks" in names)
     return "objects" in names or "commondir" in names or is_inner
 
@@ -77,7 +80,7 @@ def may_become_git_folder(folder: str, tree: Tree) -> bool:
 
 
 def holds_git_data(folder: str, names: Collection[str]) -> bool:
-    """The data that worktrees share need no HEAD of their own."""
+    """Unlike `is_git_folder`, this also counts data that worktrees share, which need no HEAD."""
     return is_git_folder(folder, names) or ("objects" in names and "refs" in names)
 
 
@@ -87,13 +90,13 @@ def _is_nested(path: str) -> bool:
 
 
 def _possible_git_folders(link: str) -> list[str]:
-    """Those among whose own files it would be, if they were git folders."""
-    inner = (each for each in ancestors(link) if name_of(each) in GITS_FOLDERS)
+    """The folders for which this link would be one of git's own files, were they git folders."""
+    inner = (each for each in ancestors(link) if name_of(each) in _GITS_FOLDERS)
     return [parent_of(each) for each in (link, *inner)]
 
 
 def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
-    """False for most links of a workspace, of which `is_risky_link` need then not be asked."""
+    """A quick test that spares most links of a workspace the slower `is_risky_link`."""
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
     in_git = "/.git/" in link or any(each in git_data for each in _possible_git_folders(link))
@@ -101,10 +104,11 @@ def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
 
 
 def is_risky_link(link: str, tree: Tree, places: SearchedFolders) -> bool:
+    """Whether git would write through this link, or it leads to where nothing is judged."""
     in_git = "/.git/" in link.removeprefix(places.searched[0] if places.searched else "")
     if not in_git and not any(_is_git_data(each, tree) for each in _possible_git_folders(link)):
         return _leads_out_of_sight(link, tree, places)
-    # Git on the host would write through it: a log that leads to ~/.bashrc gets a commit's subject.
+    # It is among git's own files. A log that led to ~/.bashrc would get a commit's subject.
     folder, path = parent_of(link), tree.resolve(link).path
     is_probe = path == f"{folder}/testing"  # `git init` tries whether links work
     is_branch = name_of(link) == "HEAD" and path.startswith(f"{folder}/refs/")
@@ -112,7 +116,7 @@ def is_risky_link(link: str, tree: Tree, places: SearchedFolders) -> bool:
 
 
 def folders_that_would_read(path: str) -> list[str]:
-    """Those that would take this file for a reference, if they were git folders."""
+    """The folders that would take this file for a reference, were they git folders."""
     name = name_of(path)
     # A commit's message, too, may begin with "ref:".
     is_special = name.isupper() and name.isidentifier() and not name.endswith(_TEXTS)
@@ -135,18 +139,19 @@ def leaves_refs(content: bytes) -> bool:
 
 
 def is_risky_reference(path: str, tree: Tree) -> bool:
-    is_read = any(_is_git_data(each, tree) for each in folders_that_would_read(path))
-    return is_read and ((content := tree.read(path)) is None or leaves_refs(content))
+    if not any(_is_git_data(each, tree) for each in folders_that_would_read(path)):
+        return False
+    content = tree.read(path)
+    return content is None or leaves_refs(content)
 
 
 def _is_git_data(folder: str, tree: Tree) -> bool:
-    found = (
-        (name, tree.resolve(f"{folder}/{name}"))
-        for name in ("HEAD", "objects", "refs", "commondir")
-    )
-    return holds_git_data(
-        folder, [name for name, (path, links) in found if links or tree.kind(path) != "missing"]
-    )
+    names = []
+    for name in ("HEAD", "objects", "refs", "commondir"):
+        path, links = tree.resolve(f"{folder}/{name}")
+        if links or tree.kind(path) != "missing":
+            names.append(name)
+    return holds_git_data(folder, names)
 
 
 def _leads_out_of_sight(link: str, tree: Tree, places: SearchedFolders) -> bool:
@@ -165,7 +170,7 @@ def _leads_out_of_sight(link: str, tree: Tree, places: SearchedFolders) -> bool:
         return any(map(is_private, (path, *links)))
     if tree.kind(path) != "folder":
         return False
-    # Honest tools link to their caches then, so it counts only if git would find a repository.
+    # Without mounts, honest tools link to their private caches, so only a repository there counts.
     around = filter(is_private, (path, *ancestors(path)))
     return any(
         tree.kind(f"{each}/{sign}") != "missing" for each in around for sign in (".git", "HEAD")

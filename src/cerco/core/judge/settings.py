@@ -1,4 +1,4 @@
-"""Which of git's settings are inert, and which name a program.
+"""Which of git's settings are inert, so that an agent may change them, and which name a program.
 
 The keys are those of git-config(1) in git 2.56, with `*` for a subsection. Only the list of inert
 keys lets anything pass, so a key that a later git adds is held until it is listed here.
@@ -13,7 +13,7 @@ from cerco.core.git import gitconfig
 from cerco.core.git.gitconfig import Setting
 
 _ALL = "*"
-# By family. None of these starts a program, names a file, or sends a secret anywhere.
+# The inert keys by section. None starts a program, names a file, or sends a secret anywhere.
 _INERT = {
     **dict.fromkeys(("advice", "color", "color.*", "column"), _ALL),
     "add": "ignoreerrors",
@@ -30,7 +30,7 @@ _INERT = {
     "notes": "displayref mergestrategy rewritemode rewriteref",
     "pack": """compression deltacachesize depth indexversion packsizelimit threads usebitmaps
         usesparse window windowmemory writereverseindex""",
-    # Not `instructionFormat`, which can add an `exec` line to every rebase.
+    # `instructionFormat` is left out, since it can add an `exec` line to every rebase.
     "rebase": """abbreviatecommands autosquash autostash backend forkpoint missingcommitscheck
         rebasemerges reschedulefailedexec stat updaterefs""",
     "repack": "packkeptobjects updateserverinfo usedeltabaseoffset writebitmaps",
@@ -78,11 +78,11 @@ _INERT = {
         skipdefaultupdate skipfetchall followremotehead gh-resolved""",
     "submodule.*": "active branch ignore shallow fetchrecursesubmodules",
 }
-# Inert with these values, which switch a program off or choose one of git's own ways.
+# These are inert only with these values, which switch a program off or choose git's own way.
 _INERT_VALUES = {
     # In another encoding, a commit's subject can add a line to a rebase's list.
     **dict.fromkeys(("i18n.commitencoding", "i18n.logoutputencoding"), ("UTF-8", "utf-8", "utf8")),
-    # Else git enters whatever path a commit has for a submodule, even one that leads up and out.
+    # With these on, git enters a commit's path for a submodule, even one that leads up and out.
     **dict.fromkeys(
         ("push.recursesubmodules", "submodule.recurse", "status.submodulesummary"), ("no", "false")
     ),
@@ -127,10 +127,10 @@ _TRANSPORTS = ("https", "http", "ssh", "git")
 _REMOVABLE = ("remote", "branch", "submodule", "alias")
 
 # Whether git may be sent to the folder that this setting names.
-Leads = Callable[[Setting, str], bool]
+_MayLead = Callable[[Setting, str], bool]
 
 
-def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> bool:
+def _is_inert(setting: Setting, remotes: Collection[str], may_lead: _MayLead) -> bool:
     """Whether git on the host can act on this setting without running the agent's code."""
     pattern, value = setting.pattern, setting.value or ""
     if not _has_safe_name(setting, may_lead):
@@ -158,8 +158,8 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
     return keys == _ALL or setting.key in keys.split() or value in _INERT_VALUES.get(pattern, ())
 
 
-def _has_safe_name(setting: Setting, may_lead: Leads) -> bool:
-    """Git may take a subsection for an option, and a remote's for its address once it has none."""
+def _has_safe_name(setting: Setting, may_lead: _MayLead) -> bool:
+    """Git may take a subsection for an option, or for the address of a remote that has no URL."""
     name = setting.subsection or ""
     if name.startswith("-"):
         return False
@@ -167,14 +167,15 @@ def _has_safe_name(setting: Setting, may_lead: Leads) -> bool:
     return setting.family != "remote.*" or is_plain or _is_safe_address(setting, name, may_lead)
 
 
-def _is_safe_address(setting: Setting, address: str, may_lead: Leads) -> bool:
+def _is_safe_address(setting: Setting, address: str, may_lead: _MayLead) -> bool:
     folder = folder_named_by(address)
-    as_address = setting._replace(key="url")
-    return _is_network_address(address) if folder is None else may_lead(as_address, folder)
+    if folder is None:
+        return _is_network_address(address)
+    return may_lead(setting._replace(key="url"), folder)
 
 
 def addresses_in(settings: Collection[Setting]) -> Iterator[str]:
-    """Of every repository that these settings may send git to."""
+    """The address of every repository to which these settings may send git."""
     with_url = {each.subsection for each in settings if each.pattern == "remote.*.url"}
     for each in settings:
         if each.value and each.pattern in (*ADDRESSES, *REMOTE_NAMES):
@@ -190,12 +191,16 @@ def folder_named_by(address: str) -> str | None:
     if address.startswith("file:///") and "%" not in address:
         return address.removeprefix("file://")
     host, colon, _ = address.partition(":")
-    is_odd = not address or address[0] in "-~" or not address.isprintable() or "://" in address
-    return None if is_odd or (colon and "/" not in host) or "\\" in address else address
+    is_remote = "://" in address or (colon and "/" not in host)
+    return None if is_remote or _is_odd(address) else address
+
+
+def _is_odd(address: str) -> bool:
+    return not address or address[0] in "-~" or not address.isprintable() or "\\" in address
 
 
 def _is_network_address(address: str) -> bool:
-    if not address or address[0] in "-~" or not address.isprintable() or "\\" in address:
+    if _is_odd(address):
         return False
     scheme, separator, rest = address.partition("://")
     if separator:
@@ -207,7 +212,7 @@ def _is_network_address(address: str) -> bool:
     return not is_drive and not rest.startswith(":")  # helper::address starts a program
 
 
-def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> str:
+def without_active_changes(old: list[Setting], text: str, may_lead: _MayLead) -> str:
     """`text`, with each change from `old` undone that could run a program.
 
     Raises ValueError if git may read the result otherwise.
@@ -216,7 +221,7 @@ def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> st
     remotes = {
         each.subsection or ""
         for each in (*old, *new)
-        if each.pattern == "remote.*.url" and (each in old or is_inert(each, (), may_lead))
+        if each.pattern == "remote.*.url" and (each in old or _is_inert(each, (), may_lead))
     }
     # `git remote rename` and `git branch -m` carry the person's own values to a new name, which
     # must be harmless itself.
@@ -228,10 +233,10 @@ def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> st
     added = {
         each
         for each in new.difference(old)
-        if not is_carried(each) and not is_inert(each, remotes, may_lead)
+        if not is_carried(each) and not _is_inert(each, remotes, may_lead)
     }
     gone = (each for each in old if each not in new and each.section not in _REMOVABLE)
-    removed = [each for each in gone if not is_inert(each, remotes, lambda *_: True)]
+    removed = [each for each in gone if not _is_inert(each, remotes, lambda *_: True)]
     if not added and not removed:
         return text
     safe = gitconfig.rewrite(text, added, removed)
@@ -241,7 +246,7 @@ def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> st
 
 
 def names_files(setting: Setting) -> bool:
-    """Whether the inventory has any use for it."""
+    """Whether a setting names a script or a folder of hooks. The inventory needs no others."""
     is_folder = setting.name in ("core.hookspath", "init.templatedir")
     return is_folder or any(scripts_named_by(setting))
 
@@ -267,9 +272,10 @@ def scripts_named_by(setting: Setting) -> Iterator[str]:
 
 
 def _words(command: str) -> list[str]:
-    """What is in quotes counts both as one word, a path, and as a command for `sh -c`."""
+    """Split a command. A quoted part counts both as one path and as a command for `sh -c`."""
     found = []
     for index, part in enumerate(command.replace('"', "'").split("'")):
         pieces = part.translate(_SHELL_SIGNS).split()
-        found += [part, *pieces] if index % 2 and len(pieces) > 1 else pieces
+        is_quoted = index % 2 == 1
+        found += [part, *pieces] if is_quoted and len(pieces) > 1 else pieces
     return found
