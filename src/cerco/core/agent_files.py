@@ -31,15 +31,16 @@ _ABSENT: Any = object()
 
 
 def prepare(perimeter: Perimeter, *, home: str, has_mounts: bool) -> None:
-    """`home` is the private one, on the host; empty if there is none."""
+    """Update each agent's files. `home` is the private home's path on the host, or empty."""
     record_file = f"{perimeter.private_cache}-agents.json"
     old = _read_table(record_file) or {}
-    old = old if old.get("version") == RECORD_VERSION else {}
+    if old.get("version") != RECORD_VERSION:
+        old = {}
     new = {**old, "version": RECORD_VERSION}
     for preset in perimeter.agents:
         setup = agents.setup_of(preset, perimeter)
         briefing.add_to(setup, preset)
-        folder = _Folder(setup, home, has_mounts)
+        folder = _AgentFolder(setup, home, has_mounts)
         key = f"{preset} {name_of(home)}" if folder.uses_home else preset
         new[key] = folder.update(old.get(key))
     if new != old:
@@ -82,9 +83,10 @@ def merged(before: Any, after: Any, present: Any) -> Any:
     return after
 
 
-class _Folder:
+class _AgentFolder:
     def __init__(self, setup: AgentSetup, home: str, has_mounts: bool) -> None:
-        self._setup, self._home, self._size = setup, home, 0
+        self._setup, self._home = setup, home
+        self._copied_bytes = 0
         self._perimeter = perimeter = setup.perimeter
         self._redacted: list[str] = []
         self.uses_home = not setup.folder or setup.folder.startswith("~/")
@@ -93,20 +95,20 @@ class _Folder:
         self._seen_at = "" if self.uses_home else as_written(f"{cache}/{setup.folder}")
 
     def update(self, record: Table | None) -> Table:
-        """Returns the next record."""
-        setup, files = self._setup, {}
-        first = {
-            path: table for path, table in agents.FIRST_SETTINGS.items() if path in setup.files
-        }
+        """Apply what has changed outside since `record` was made. Returns the next record."""
+        setup = self._setup
+        first = {path: each for path, each in agents.FIRST_SETTINGS.items() if path in setup.files}
         before: Table = record["files"] if record else first
+        files = {}
+        # What is no longer wanted goes first, since a new file may need its place.
         for path in sorted({*before, *setup.files}, key=setup.files.__contains__):
             root, relative = self._perimeter.private_cache, path
             if path.startswith("~/"):
                 root, relative = self._home, path[2:]
             # The agent may have locked its own folder or spoilt a file, and then goes without.
             with contextlib.suppress(OSError, ValueError, RecursionError):
-                if root and (mark := self._update(root, relative, path, before.get(path))):
-                    files[path] = mark
+                if root and (state := self._update_file(root, relative, path, before.get(path))):
+                    files[path] = state
         for notice in setup.notices:
             if not record or notice not in record["notices"]:
                 say(printable(notice))
@@ -116,7 +118,7 @@ class _Folder:
             say(f"what looks like a secret was taken out of the sandbox's copy of {names}{more}")
         return {"files": files, "notices": setup.notices}
 
-    def _update(self, root: str, relative: str, path: str, before: Any) -> Any:
+    def _update_file(self, root: str, relative: str, path: str, before: Any) -> Any:
         """Returns what to record: a table of settings, or whatever tells a file's version."""
         wanted, place = self._setup.files.get(path), f"{root}/{relative}"
         if isinstance(wanted, dict) or (wanted is None and isinstance(before, dict)):
@@ -130,7 +132,7 @@ class _Folder:
             return None
         if isinstance(wanted, Copied):
             return self._copy(root, relative, wanted.source, before)
-        # An empty one only has to be there.
+        # A file that is wanted empty only has to exist.
         is_there = look_at(place).kind == "file"
         if not is_there or (wanted and before != fingerprint(wanted)):
             _write(root, relative, wanted)
@@ -138,29 +140,28 @@ class _Folder:
 
     def _copy(self, root: str, relative: str, source: str, before: object) -> list[object] | None:
         status, short = fs.stat(source), self._perimeter.short(source)
-        self._size += status.st_size if status.st_size <= _LARGEST_FILE else 0
-        if status.st_size > _LARGEST_FILE or self._size > _MOST_BYTES:
-            notice = f"{short} stays outside: it is over 4 MiB"
-            if status.st_size <= _LARGEST_FILE:
-                notice = "some skills stay outside: together they are over 128 MiB"
-            self._setup.notices += [] if notice in self._setup.notices else [notice]
+        if status.st_size > _LARGEST_FILE:
+            self._add_notice(f"{short} stays outside: it is over 4 MiB")
+            return None
+        self._copied_bytes += status.st_size
+        if self._copied_bytes > _MOST_BYTES:
+            self._add_notice("some skills stay outside: together they are over 128 MiB")
             return None
         stamp = [source, self._seen_at, status.st_ino, status.st_ctime_ns, status.st_size]
         if stamp == before and look_at(f"{root}/{relative}").kind == "file":
             return stamp
         content = read_small(source, _LARGEST_FILE)
-        encoding = json.detect_encoding(content)
-        # Only a byte-order mark gives these names. Without one, a zero byte means a binary file.
-        is_wide = encoding in ("utf-16", "utf-32")
-        if is_wide or b"\0" not in content:
-            text = content.decode(
-                *((encoding, "replace") if is_wide else ("utf-8", "surrogateescape"))
-            )
-            if (plain := secrets.redacted(text)) != text:
+        if (text := _as_text(content)) is not None:
+            plain = secrets.redacted(text)
+            if plain != text:
                 self._redacted.append(short)
             content = self._repointed(plain).encode(errors="surrogateescape")
         _write(root, relative, content, 0o700 if status.st_mode & 0o100 else 0o600)
         return stamp
+
+    def _add_notice(self, notice: str) -> None:
+        if notice not in self._setup.notices:
+            self._setup.notices.append(notice)
 
     def _repointed(self, text: str, *, is_json: bool = False) -> str:
         """Hooks and skills name their scripts by the person's folder, which is hidden inside."""
@@ -172,6 +173,14 @@ class _Folder:
             starts.append(r"(~|\$HOME|\$\{HOME\})" + re.escape(own[len(home) :]))
         seen_at = json.dumps(self._seen_at)[1:-1] if is_json else self._seen_at
         return re.sub(rf"(?<![\w./])({'|'.join(starts)})(?=/)", lambda _: seen_at, text)
+
+
+def _as_text(content: bytes) -> str | None:
+    """Returns None for a binary file: one with a zero byte and no byte-order mark."""
+    encoding = json.detect_encoding(content)
+    if encoding in ("utf-16", "utf-32"):  # only a byte-order mark gives these names
+        return content.decode(encoding, "replace")
+    return None if b"\0" in content else content.decode(errors="surrogateescape")
 
 
 def _edited_toml(text: str, present: Table, changed: Table) -> str:
@@ -186,7 +195,7 @@ def _edited_toml(text: str, present: Table, changed: Table) -> str:
 
 
 def _read_text(path: str) -> str:
-    """Empty if no file is there."""
+    """Returns an empty text if no file is there."""
     try:
         with open_folder(parent_of(path)) as folder:
             return read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder).decode("utf-8-sig")
@@ -195,7 +204,7 @@ def _read_text(path: str) -> str:
 
 
 def _read_table(path: str) -> Table | None:
-    """Empty if no file is there, and None if it is broken."""
+    """Returns an empty table if no file is there, and None if the file is broken."""
     try:
         text = _read_text(path)
         table = parse_toml(text) if path.endswith(".toml") else agents.parse_json(text or "{}")

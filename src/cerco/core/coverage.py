@@ -9,8 +9,8 @@ from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import BackendError, UsageError
 
 DEFAULT_LIMITS = "process.defaults"
-# A backend that says nothing of one of these claims to enforce it. Of a plain key, which is not
-# listed here, it is the other way round.
+# A backend that says nothing of one of these claims to enforce it. One that says nothing of a
+# plain key, which is not listed here, is taken not to enforce that.
 _ALWAYS = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
@@ -66,7 +66,7 @@ _WHEN_UNMET = {
 _ONLY_IN_A_VM = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
 RULES = {**_ALWAYS, **_WHEN_SET, **_WAYS_ROUND, **_WHEN_UNMET, **_ONLY_IN_A_VM}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
-# Each needs acceptance as its promise does. Who accepts the promise as weaker accepts this too.
+# A way round must be accepted, as its promise must. Accepting the promise accepts it too.
 _PROMISE_OF_WAY_ROUND = {"network.dns": "network", "files.shared": "files.write"}
 # Where one of these is weak, that is the backend's doing, whatever the policy.
 FUNDAMENTAL = (*CORE_PROMISES, *_PROMISE_OF_WAY_ROUND, *_ONLY_IN_A_VM)
@@ -116,11 +116,11 @@ def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list
         if (level == "none" and name not in (DEFAULT_LIMITS, "view"))
         or (level == "partial" and name in (*CORE_PROMISES, *_PROMISE_OF_WAY_ROUND))
     ]
-    wider = {*weaker, *accepted}
+    weak_or_accepted = {*weaker, *accepted}
     return [
         name
         for name in weaker
-        if name not in accepted and _PROMISE_OF_WAY_ROUND.get(name) not in wider
+        if name not in accepted and _PROMISE_OF_WAY_ROUND.get(name) not in weak_or_accepted
     ]
 
 
@@ -130,8 +130,9 @@ def require(
     accepted: Collection[str],
     once: Collection[str] | None = None,
 ) -> None:
-    """`once` is what `cerco setup` has on record, for a backend that keeps such a record."""
-    if not (names := refused(coverage, [*accepted, *(once or ())])):
+    """Refuse gaps that are neither `accepted` nor, by `cerco setup`, accepted `once`."""
+    names = refused(coverage, [*accepted, *(once or ())])
+    if not names:
         return
     gaps = "; ".join(f"{name}: {coverage[name].gap}" for name in names)
     way = f", or pass --accept-weaker {','.join(names)} to run without it."

@@ -64,7 +64,10 @@ class Denial(NamedTuple):
 
 
 def without_duplicates(inferred: Iterable[Denial], seen: Iterable[Denial]) -> list[Denial]:
-    """A write to a hidden file fails with the same words as a read, and is told only once."""
+    """Drop what was inferred from output about a target that has a denial already.
+
+    A write to a hidden file fails with the same words as a read, and would be told twice.
+    """
     known = {each.target for each in seen}
     return [each for each in inferred if each.target not in known]
 
@@ -108,19 +111,20 @@ class DenialsByCommand:
         self._unclaimed = DenialCounts()
 
     def record(self, denial: Denial) -> None:
-        for tally in self._running.copy() or {self._unclaimed}:
-            tally.add([denial])
+        for counts in self._running.copy() or {self._unclaimed}:
+            counts.add([denial])
 
     def open(self) -> DenialCounts:
-        """For a command that starts now. It also gets what happened since the last one ended."""
-        self._running.add(tally := DenialCounts())
+        """Begin the count for a command. It also gets what happened since the last one ended."""
+        counts = DenialCounts()
+        self._running.add(counts)
         if earlier := self._unclaimed.take():
-            tally.add(earlier)
-        return tally
+            counts.add(earlier)
+        return counts
 
-    def close(self, tally: DenialCounts) -> list[Denial]:
-        self._running.discard(tally)
-        return tally.take()
+    def close(self, counts: DenialCounts) -> list[Denial]:
+        self._running.discard(counts)
+        return counts.take()
 
     def rest(self) -> list[Denial]:
         return self._unclaimed.take()

@@ -1,10 +1,12 @@
 """Stores the changes that the judge refused, so that the person can read them and let them in.
 
-The agent's version lies in the run's quarantine. Each has a record of its own beside the
-private home, so that several sandboxes need no lock. A later change replaces the first, but the
-settings held from a config add up. A record follows its work tree when that is moved, and goes
-when that does. It is dormant, and counts for nothing, after a checkout or a new clone whose index
-lacks its version. It wakes if the index has that again, and is dropped after a week.
+The agent's version lies in the run's quarantine, and a stand-in takes its place on the disk. Each
+held path has a record of its own beside the private home, so that several sandboxes need no lock.
+A later change replaces the first, but the settings held from a config add up.
+
+A record follows its work tree when that is moved, and goes when that does. After a checkout or a
+new clone whose index lacks its version, it is dormant and counts for nothing. It wakes if the index
+has that version again, and is otherwise dropped after a week.
 """
 
 import contextlib
@@ -17,8 +19,9 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from cerco.core.git import gitconfig
+from cerco.core.git import gitconfig, work_trees
 from cerco.core.git.checkouts import git_folder_of
+from cerco.core.git.index_marks import indexes_of, unmark, unmark_entry, whole_index
 from cerco.core.held_history import LARGEST_RECORD, HeldHistory
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
@@ -32,9 +35,13 @@ from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, rea
 from cerco.errors import ChangesError
 
 RECORD_VERSION = 1
-MOST_HELD = 1000
-# The endings of markers beside a record. Each holds the mark of the version that it speaks of.
-_READ, _STAGED, _TOLD, _WORKSPACE = _MARKERS = (".read", ".staged", ".told", ".workspace")
+_MOST_HELD = 1000
+# A marker is a file beside a record, with one of these endings. It holds a version's `mark`.
+_READ = ".read"  # the person has been shown that version
+_STAGED = ".staged"  # git has staged it, at the time of the marker
+_TOLD = ".told"  # Cerco has said that a commit lacks it
+_WORKSPACE = ".workspace"  # it was held in the folder whose `identity_of` follows the mark
+_MARKERS = (_READ, _STAGED, _TOLD, _WORKSPACE)
 _REPAIR_SECONDS = 2
 _DORMANT_SECONDS = 7 * 24 * 3600
 _MOST_SETTINGS = 100  # held from one config
@@ -42,12 +49,14 @@ _LISTS = ("path", "helper", "insteadof", "pushinsteadof")  # keys whose values a
 
 
 class Held(NamedTuple):
+    """The record of one held change. Its fields are stored under these names."""
+
     path: str
     role: str
     reason: str
     kept: str  # where the agent's version is
     mark: str  # the `fingerprint_of` that version
-    left: str | None  # the content that the host has in its place, if any
+    left: str | None  # the content of the stand-in, if there is one
     is_shown: bool = False  # whether commands see the agent's version
     is_new: bool = False  # the host had no such file, so what it has now is Cerco's own
     # The blob of an earlier held version that the index has, and for which `left` stands in too.
@@ -62,7 +71,7 @@ class Held(NamedTuple):
         return Version(kind, os.fsencode(self.left), stat.S_IMODE(self.away_mode))
 
 
-class WorkTree(NamedTuple):
+class _WorkTree(NamedTuple):
     """The git work tree that contains a held file, if that is not the workspace's own."""
 
     top: str
@@ -86,87 +95,78 @@ class HeldChanges:
         self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
         self._history = HeldHistory(f"{self.folder}-history")
 
+    def _file(self, path: str, ending: str = "") -> str:
+        """Where the record of a held path is stored, or one of its markers."""
+        return f"{self.folder}/{digest(path)}{ending}"
+
     def add_anew(self, held: Held) -> None:
-        """The same version may have been held before, and be dormant."""
+        """Add a record without the markers of an earlier time that this version was held."""
         self.add(held)
-        self._clear_marker(held, _STAGED)
-        self._clear_marker(held, _TOLD)
-        self._set_marker(held, _WORKSPACE, self._workspace_identity())
+        self._remove_file(held.path, _STAGED)
+        self._remove_file(held.path, _TOLD)
+        self._set_marker(held, _WORKSPACE, work_trees.identity_of(self._workspace))
 
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
-        if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
-            # Git removes a work tree's `.git` first, and the record must still go with the rest.
-            _, earlier_tree = self._record(digest(held.path)) or (None, None)
-            tree = self._work_tree_of(held.path) or earlier_tree
-            record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
-            self._history.note(digest(held.path), self._snapshot(digest(held.path)))
-            replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())
-            _copy_if_conflict(held)
+        name, names = digest(held.path), fs.listdir(self.folder)
+        if len(names) >= _MOST_HELD and name not in names:
+            return
+        # Git removes a work tree's `.git` first, and the record must still go with the rest.
+        _, earlier_tree = self._record(name) or (None, None)
+        tree = self._work_tree_of(held.path) or earlier_tree
+        record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
+        self._history.note(name, self._snapshot(name))
+        replace_file(f"{real_path(self.folder)}/{name}", record.encode())
+        _copy_if_conflict(held)
 
     def _snapshot(self, name: str) -> bytes:
-        """For the history: the record, and whether git has staged its version."""
-        if (found := self._record(name)) is None:
-            return b""
-        is_staged = self._marker(found[0], _STAGED) is not None
-        return json.dumps([found[0]._asdict(), is_staged]).encode()
+        """What the history keeps of a record: its fields, and whether its version is staged."""
+        held, _ = self._record(name) or (None, None)
+        return json.dumps([held._asdict(), self._is_staged(held)]).encode() if held else b""
 
-    def _workspace_identity(self) -> str:
-        if sys.platform == "linux":
-            from cerco.core.git.work_trees import identity_of
-
-            return identity_of(self._workspace)
-        return ""
-
-    def _work_tree_of(self, path: str) -> WorkTree | None:
-        if sys.platform == "linux":
-            from cerco.core.git.work_trees import identity_of, top_around
-
-            if top := top_around(path, self._workspace):
-                return WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
+    def _work_tree_of(self, path: str) -> _WorkTree | None:
+        if sys.platform == "linux" and (top := work_trees.top_around(path, self._workspace)):
+            return _WorkTree(top, work_trees.identity_of(top), git_folder_of(top, Disk()) or "")
         return None
 
     def drop(self, path: str) -> None:
         if earlier := self._snapshot(digest(path)):
             self._history.note(digest(path), earlier)
-        for name in (digest(path) + ending for ending in ("", *_MARKERS)):
-            with contextlib.suppress(OSError):
-                fs.unlink(f"{self.folder}/{name}")
+        for ending in ("", *_MARKERS):
+            self._remove_file(path, ending)
         with contextlib.suppress(OSError):
             fs.rmdir(self.folder)
 
     def note_as_read(self, held: Held) -> None:
-        """A running agent must not swap a change between the person's reading and their word."""
+        """Note what the person saw, so that an agent cannot swap it before they let it in."""
         with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
             replace_file(digest(held.path) + _READ, held.mark.encode(), dir_fd=folder)
 
     def _differs_from_read(self, held: Held) -> bool:
         try:
-            return (
-                read_small(f"{self.folder}/{digest(held.path)}{_READ}", 256) != held.mark.encode()
-            )
+            return read_small(self._file(held.path, _READ), 256) != held.mark.encode()
         except FileNotFoundError:
             return False
 
     def all(self) -> list[Held]:
-        """One whose quarantine has been emptied is forgotten."""
+        """The held changes, without the dormant ones."""
         if self._finds_moves:
             self.follow_moves()
         indexes = cache(_index_files)
         return sorted(held for held in self._records() if not self._is_dormant(held, indexes))
 
     def tie_to_index(self, held: Held) -> None:
-        """Git has staged it. It must not follow the person to a commit that has another version."""
-        if self._marker(held, _STAGED) is None:
+        """Note that git has staged it, so that a checkout of another version makes it dormant."""
+        if not self._is_staged(held):
             self._history.note(digest(held.path), self._snapshot(digest(held.path)))
             self._set_marker(held, _STAGED)
 
     def untie(self, held: Held) -> None:
-        """A command has taken it out of the index, and left the file."""
-        self._clear_marker(held, _STAGED)
+        """Note that a command has taken it out of the index, and left the file."""
+        self._remove_file(held.path, _STAGED)
 
     def note_as_told(self, held: Held) -> bool:
-        """That a commit lacks it. False if that has been told before."""
+        """Note that Cerco has said that a commit lacks it. Returns False if it had done so."""
         is_news = self._marker(held, _TOLD) is None
         self._set_marker(held, _TOLD)
         return is_news
@@ -178,46 +178,46 @@ class HeldChanges:
     def make_dormant_unless_in_index(self, staged: Iterable[Held]) -> None:
         """An undo has replaced the index, as a checkout would, but has left the stand-ins alone."""
         for held in set(staged).difference(self.in_index()):
-            if self._marker(held, _STAGED) is not None:
+            if self._is_staged(held):
                 with contextlib.suppress(OSError):  # any file is now later than the staging
-                    os.utime(f"{self.folder}/{digest(held.path)}{_STAGED}", ns=(0, 0))
+                    os.utime(self._file(held.path, _STAGED), ns=(0, 0))
 
     def return_to(
         self, target: int, source: int, is_chosen: Callable[[str], bool], moment: int
     ) -> HeldAfterUndo:
-        """Call once an undo, begun at `moment`, has made the files that were as at `source` as they
-        were at `target`. All three are times."""
-        history, indexes, done = self._history, cache(_index_files), HeldAfterUndo([], [])
-        at_source, at_target = history.as_at(source), history.as_at(target)
-        at_moment = history.as_at(moment)
+        """Bring the records in line with an undo that has just ended.
+
+        It began at `moment`, and took the files from their state at `source` to that at `target`.
+        All three are times.
+        """
+        history = self._history
+        indexes = cache(_index_files)
+        done = HeldAfterUndo([], [])
+        at_source, at_target, at_moment = map(history.as_at, (source, target, moment))
         for name in history.changed(min(source, target), max(source, target)):
             # A running sandbox's guard may have dropped it since, on seeing the undo's files.
             before_undo = at_moment.get(name, self._snapshot(name))
-            present, found = (
-                _restored(before_undo)[0],
-                _restored(at_source.get(name, before_undo))[0],
-            )
-            wanted, was_staged = _restored(at_target.get(name, before_undo))
+            present, _ = _from_snapshot(before_undo)
+            expected, _ = _from_snapshot(at_source.get(name, before_undo))
+            wanted, was_staged = _from_snapshot(at_target.get(name, before_undo))
             if wanted and was_staged and not _is_in_index(wanted, indexes):
                 wanted = None  # it was dormant then
-            # Otherwise the person, or a later run, has dealt with it. A conflict that has only been
-            # edited keeps its file, and goes with the merge that made it.
-            is_untouched = (present and present.mark) == (found and found.mark)
-            is_untouched = is_untouched or bool(present and found and present.kept == found.kept)
-            if is_untouched and wanted and is_chosen(wanted.path):
+            if not _is_same_change(present, expected):  # the person or a later run dealt with it
+                if expected and not present and is_chosen(expected.path) and _was_let_in(expected):
+                    done.let_in.append(expected.path)
+            elif wanted and is_chosen(wanted.path):
                 self.add_anew(_as_it_was(wanted))
                 history.note_one_change(name, before_undo, moment)
-            elif is_untouched and present and is_chosen(present.path):
+            elif present and is_chosen(present.path):
                 self.drop(present.path)
                 history.note_one_change(name, before_undo, moment)
                 done.released.append(present.path)
-            elif found and not present and is_chosen(found.path) and _was_let_in(found):
-                done.let_in.append(found.path)
         return done
 
     def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
+        """This also drops a record that is dormant and over a week old."""
         made_in = self._marker(held, _WORKSPACE) if held.is_shown else None
-        is_left_over = made_in is not None and made_in != self._workspace_identity()
+        is_left_over = made_in is not None and made_in != work_trees.identity_of(self._workspace)
         if not (is_left_over or self._was_checked_out_anew(held)) or _is_in_index(held, indexes):
             return False
         with contextlib.suppress(OSError):
@@ -227,10 +227,10 @@ class HeldChanges:
 
     def _was_checked_out_anew(self, held: Held) -> bool:
         """A switch or a hard reset writes the file, or removes it. Unstaging leaves it alone."""
-        if self._marker(held, _STAGED) is None:
+        if not self._is_staged(held):
             return False
         try:
-            tied = os.lstat(f"{self.folder}/{digest(held.path)}{_STAGED}").st_mtime_ns
+            tied = os.lstat(self._file(held.path, _STAGED)).st_mtime_ns
             return os.lstat(held.path).st_mtime_ns > tied
         except OSError:
             return True
@@ -242,23 +242,26 @@ class HeldChanges:
         try:
             written = os.lstat(held.path).st_mtime
             if held.role == "todo":  # the merge or rebase has gone on
-                return written > os.lstat(f"{self.folder}/{digest(held.path)}").st_mtime
+                return written > os.lstat(self._file(held.path)).st_mtime
         except OSError:
             return held.role == "todo"
         present = DiskTree().version(held.path)
         if present is None or os.fsdecode(present.content) == held.left:
             return False
         is_conflict = os.fsencode(held.left) == HELD_CONFLICT
-        if not is_conflict and self._marker(held, _STAGED) is None:
+        if not is_conflict and not self._is_staged(held):
             return False  # git does not have the held version
         # A command's edit of a stand-in is about to be put back by its guard.
         is_settled = is_guard or is_conflict or time.time() - written > _REPAIR_SECONDS
         return is_settled or fingerprint_of(present) == held.mark
 
+    def _is_staged(self, held: Held) -> bool:
+        return self._marker(held, _STAGED) is not None
+
     def _marker(self, held: Held, ending: str) -> str | None:
-        """Its note, or None unless there is such a marker for this very version."""
+        """What follows the mark in a marker, or None if there is none for this very version."""
         with contextlib.suppress(OSError):
-            text = os.fsdecode(read_small(f"{self.folder}/{digest(held.path)}{ending}", 256))
+            text = os.fsdecode(read_small(self._file(held.path, ending), 256))
             mark, _, note = text.partition(" ")
             return note if mark == held.mark else None
         return None
@@ -267,11 +270,12 @@ class HeldChanges:
         with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
             replace_file(digest(held.path) + ending, f"{held.mark} {note}".encode(), dir_fd=folder)
 
-    def _clear_marker(self, held: Held, ending: str) -> None:
+    def _remove_file(self, path: str, ending: str) -> None:
         with contextlib.suppress(OSError):
-            fs.unlink(f"{self.folder}/{digest(held.path)}{ending}")
+            fs.unlink(self._file(path, ending))
 
-    def _records(self) -> dict[Held, WorkTree | None]:
+    def _records(self) -> dict[Held, _WorkTree | None]:
+        """Read all records, and drop those whose version is gone from the quarantine."""
         try:
             names = fs.listdir(self.folder)
         except FileNotFoundError:
@@ -282,64 +286,61 @@ class HeldChanges:
             del found[held]
         return found
 
-    def _record(self, name: str) -> tuple[Held, WorkTree | None] | None:
+    def _record(self, name: str) -> tuple[Held, _WorkTree | None] | None:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             record = json.loads(read_small(f"{self.folder}/{name}", LARGEST_RECORD))
             if record["version"] == RECORD_VERSION:
                 fields = record.keys() & Held._fields  # earlier releases wrote fewer
                 tree = record.get("work_tree")
-                return Held(**{each: record[each] for each in fields}), tree and WorkTree(*tree)
+                return Held(**{each: record[each] for each in fields}), tree and _WorkTree(*tree)
         return None
 
     def follow_moves(self, tops: Iterable[str] | None = None, *, may_drop: bool = True) -> None:
-        """Also drops the records that are out of date.
+        """Move each record after its work tree. With `may_drop`, drop those that are out of date.
 
         `tops` has every work tree of the workspace. Without it they are searched for.
         """
-        if sys.platform == "linux":
-            from cerco.core.git import work_trees
+        if sys.platform != "linux":
+            return
 
-            by_identity: dict[str, str] | None = None
-            for held, tree in self._records().items():
-                is_in_place = tree is None or work_trees.is_in_place(tree.top, tree.identity)
-                if is_in_place and may_drop and self._is_over(held, is_guard=tops is not None):
+        @cache
+        def tops_by_identity() -> dict[str, str]:
+            found = work_trees.tops_in(self._workspace) if tops is None else tops
+            return {work_trees.identity_of(each): each for each in found}
+
+        for held, tree in self._records().items():
+            if tree is None or work_trees.is_in_place(tree.top, tree.identity):
+                if may_drop and self._is_over(held, is_guard=tops is not None):
                     self._forget(held.path)
-                if tree is None or is_in_place:
-                    continue
-                place = held.path[len(tree.top) :]
-                top = work_trees.top_named_by(tree.git_folder) if tree.git_folder else None
-                # Git gives a new worktree the git folder's name that a removed one had.
-                if top is None or not _has_left(held, top + place):
-                    if by_identity is None:
-                        found = work_trees.tops_in(self._workspace) if tops is None else tops
-                        by_identity = {work_trees.identity_of(each): each for each in found}
-                    top = by_identity.get(tree.identity) if tree.identity else None
-                if top and top != tree.top and is_within(top, self._workspace):
-                    self._move(held, top + place)
-                elif may_drop and (work_trees.is_gone(tree.top) or top not in (None, tree.top)):
-                    self._give_up(held, tree)
-                elif may_drop:
-                    self.add(held)  # its folder was made anew, as from a backup
+                continue
+            place = held.path[len(tree.top) :]
+            top = work_trees.top_named_by(tree.git_folder) if tree.git_folder else None
+            # Git gives a new worktree the git folder's name that a removed one had.
+            if top is None or not _has_stand_in(held, top + place):
+                top = tops_by_identity().get(tree.identity) if tree.identity else None
+            if top and top != tree.top and is_within(top, self._workspace):
+                self._move(held, top + place)
+            elif may_drop and (work_trees.is_gone(tree.top) or top not in (None, tree.top)):
+                self._give_up(held, tree)
+            elif may_drop:
+                self.add(held)  # its folder was made anew, as from a backup
 
     def _move(self, held: Held, path: str) -> None:
-        if not fs.path.exists(f"{self.folder}/{digest(path)}"):  # or that one is the later
+        if not fs.path.exists(self._file(path)):  # a record that is there already is the later one
             self.add(held._replace(path=path))
             for ending in _MARKERS:
-                old, new = (f"{self.folder}/{digest(each)}{ending}" for each in (held.path, path))
                 with contextlib.suppress(OSError):
-                    fs.rename(old, new)
+                    fs.rename(self._file(held.path, ending), self._file(path, ending))
         self.drop(held.path)
 
-    def _give_up(self, held: Held, tree: WorkTree) -> None:
-        """Its work tree is gone, or has left the workspace. Git then shows the stand-in there."""
-        from cerco.core.git.index_marks import unmark_entry
-
+    def _give_up(self, held: Held, tree: _WorkTree) -> None:
+        """Drop a record whose work tree is gone, or has left the workspace with its stand-in."""
         self.drop(held.path)
         if tree.git_folder:
             unmark_entry(tree.git_folder, os.fsencode(held.path[len(tree.top) + 1 :]))
 
     def admit(self, held: Held) -> None:
-        """Raises ChangesError if that would overwrite something of the person's."""
+        """Let a change in. Raises ChangesError if that would overwrite a change of the person's."""
         wanted, shown = version_of(held), printable(held.path)
         if wanted is None:
             raise ChangesError(
@@ -350,7 +351,7 @@ class HeldChanges:
             raise ChangesError(f"{shown} was changed after you read it. Run `cerco diff` again.")
         present = DiskTree().version(held.path)
         if present and present.kind == wanted.kind == "file" and held.role in ("config", "include"):
-            wanted = wanted._replace(content=_merged(held, present.content, wanted.content))
+            wanted = wanted._replace(content=_merged_config(held, present.content, wanted.content))
         elif present and os.fsdecode(present.content) != held.left and present[:2] != wanted[:2]:
             raise ChangesError(
                 f"{shown} has changed since this was held. Compare it with {printable(held.kept)}, "
@@ -361,11 +362,9 @@ class HeldChanges:
         self._forget(held.path)
 
     def dismiss(self, path: str) -> bool:
-        """Drop it at the person's word. Git then sees the file as it is.
-
-        Returns whether git still has the version."""
+        """Drop a change at the person's word. Returns whether git still has the version."""
         held, _ = self._record(digest(path)) or (None, None)
-        is_in_git = held is not None and self._marker(held, _STAGED) is not None
+        is_in_git = held is not None and self._is_staged(held)
         if held:
             if held.is_new:  # or the next `git commit -a` would take the blank for the file
                 remove_stand_in(held)
@@ -375,14 +374,20 @@ class HeldChanges:
         return is_in_git
 
     def _forget(self, path: str) -> None:
+        """Drop a record, and let git see the file as it is."""
         self.drop(path)
         if sys.platform == "linux":
-            from cerco.core.git.index_marks import unmark
-
             unmark(path)
 
 
-def _restored(snapshot: bytes) -> tuple[Held | None, bool]:
+def _is_same_change(one: Held | None, other: Held | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    # A conflict that has only been edited keeps its file, and goes with the merge that made it.
+    return one.mark == other.mark or one.kept == other.kept
+
+
+def _from_snapshot(snapshot: bytes) -> tuple[Held | None, bool]:
     with contextlib.suppress(ValueError, TypeError):
         fields, is_staged = json.loads(snapshot)
         return Held(**fields), is_staged
@@ -401,7 +406,7 @@ def _copy_of(held: Held) -> str:
 
 
 def _as_it_was(held: Held) -> Held:
-    """It gets a new file, since a running sandbox may still have the edited one mounted."""
+    """Give an edited conflict its earlier text, in a new file, as the old one may be mounted."""
     if version_of(held) or not (version := version_of(held._replace(kept=_copy_of(held)))):
         return held
     kept = f"{parent_of(held.kept)}/{os.urandom(6).hex()}-{name_of(held.path)[:100]}"
@@ -415,8 +420,6 @@ def _was_let_in(held: Held) -> bool:
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
-    from cerco.core.git.index_marks import indexes_of
-
     blobs = blob_names(version) if (version := version_of(held)) else set()
     folders = (folder for folder, _ in indexes_of(held.path, Disk()))
     return any(blob in indexes(folder) for folder in folders for blob in blobs)
@@ -424,28 +427,26 @@ def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
 
 def _index_files(git_folder: str) -> bytes:
     """The content of its index, with the next one if git is writing that."""
-    from cerco.core.git.index_marks import whole_index
-
     # In this order, the rename of one to the other cannot hide both.
     return b"".join(whole_index(git_folder, name) for name in ("index.lock", "index"))
 
 
-def _has_left(held: Held, path: str) -> bool:
+def _has_stand_in(held: Held, path: str) -> bool:
     present = DiskTree().version(path)
     return present is not None and os.fsdecode(present.content) == held.left
 
 
 def remove_stand_in(held: Held) -> bool:
-    """False if something else is there, or it cannot be removed."""
+    """Returns False if something else is there, or the stand-in cannot be removed."""
     with contextlib.suppress(OSError), open_folder(parent_of(held.path)) as folder:
-        if _has_left(held, held.path):
+        if _has_stand_in(held, held.path):
             fs.unlink(name_of(held.path), dir_fd=folder)
             return True
     return False
 
 
 def version_of(held: Held) -> Version | None:
-    """None unless it is still what was judged."""
+    """The agent's version, or None if the quarantine no longer has what was judged."""
     version = DiskTree(is_contested=False).version(held.kept)
     is_usable = version and version.kind != "other" and fingerprint_of(version) == held.mark
     return version if is_usable else None
@@ -462,7 +463,8 @@ def with_earlier_settings(
         return None
     try:
         text = os.fsdecode(wanted.content)
-        new, present = gitconfig.parse(text), set(gitconfig.parse(os.fsdecode(left.content)))
+        new = gitconfig.parse(text)
+        present = set(gitconfig.parse(os.fsdecode(left.content)))
         settled = {*new, *present, *gitconfig.parse(earlier.left or "")}
         set_anew = {each.name for each in new if each not in present and each.key not in _LISTS}
         waiting = [
@@ -480,7 +482,7 @@ def with_earlier_settings(
 
 
 def install(path: str, version: Version) -> None:
-    """In one step, and through no link."""
+    """Put a version at a path, in one step and through no link."""
     with open_folder(parent_of(path), create=True) as folder:
         if version.kind == "file":
             replace_file(name_of(path), version.content, dir_fd=folder, mode=version.mode & 0o777)
@@ -494,8 +496,8 @@ def install(path: str, version: Version) -> None:
         fs.rename(draft, name_of(path), src_dir_fd=folder, dst_dir_fd=folder)
 
 
-def _merged(held: Held, present: bytes, wanted: bytes) -> bytes:
-    """Git may have written other settings since, and those stay."""
+def _merged_config(held: Held, present: bytes, wanted: bytes) -> bytes:
+    """Apply a config's held change to its `present` text, which git may have added to since."""
     if os.fsdecode(present) == held.left:
         return wanted
     try:

@@ -54,7 +54,7 @@ def other_work_trees(top: str, disk: Disk) -> list[str]:
     data = shared_data(top, disk) or f"{top}/.git"
     named = [
         parent_of(disk.resolve(joined(folder, back)).path)
-        for folder in (f"{data}/worktrees/{name}" for name in disk.names(f"{data}/worktrees"))
+        for folder in _worktree_folders(data, disk)
         if (back := first_line(f"{folder}/gitdir"))
     ]
     linked = [each for each in named if shared_data(each, disk) == data]
@@ -67,18 +67,24 @@ def pointer_to(git_folder: str, disk: Disk) -> str | None:
     if not (named := first_line(f"{git_folder}/gitdir")):
         return None
     pointer = disk.resolve(joined(git_folder, named)).path
-    is_linked = name_of(pointer) == ".git" and _pointed_at(parent_of(pointer), disk) == git_folder
+    is_linked = (
+        name_of(pointer) == ".git" and _named_by_git_file(parent_of(pointer), disk) == git_folder
+    )
     return pointer if is_linked else None
 
 
 def worktree_pointers(git_roots: Iterable[str], disk: Disk) -> list[str]:
     """The `.git` file of each linked worktree. Git prunes the index of one that lacks its file."""
-    folders = (f"{r}/worktrees/{name}" for r in git_roots for name in disk.names(f"{r}/worktrees"))
+    folders = (folder for root in git_roots for folder in _worktree_folders(root, disk))
     return [pointer for folder in folders if (pointer := pointer_to(folder, disk))]
 
 
+def _worktree_folders(data: str, disk: Disk) -> list[str]:
+    return [f"{data}/worktrees/{name}" for name in disk.names(f"{data}/worktrees")]
+
+
 def git_folder_of(top: str, disk: Disk) -> str | None:
-    folder = _pointed_at(top, disk) or disk.resolve(f"{top}/.git").path
+    folder = _named_by_git_file(top, disk) or disk.resolve(f"{top}/.git").path
     return folder if disk.entry(folder).kind == "folder" else None
 
 
@@ -92,7 +98,7 @@ def shared_data(top: str, disk: Disk) -> str | None:
 
     The pointer in the work tree proves nothing, as an agent may have written it.
     """
-    folder = _pointed_at(top, disk)
+    folder = _named_by_git_file(top, disk)
     if folder is None or is_within(folder, top):
         return None
 
@@ -116,7 +122,7 @@ def shared_data(top: str, disk: Disk) -> str | None:
     return None
 
 
-def _pointed_at(top: str, disk: Disk) -> str | None:
+def _named_by_git_file(top: str, disk: Disk) -> str | None:
     line = first_line(f"{top}/.git")
     if not line.startswith("gitdir: "):
         return None

@@ -45,17 +45,17 @@ class Setting(NamedTuple):
 
 
 def file_named_by(value: str) -> str:
-    """A path may begin with a mark that lets it be missing."""
+    """The path in a value, without the prefix that lets the file be missing."""
     return value.removeprefix(":(optional)")
 
 
 def parse(text: str) -> list[Setting]:
     text = _normalised(text)
-    return _as_git_writes_it(text) or [setting for setting, _, _ in _scan(text)]
+    return _parse_plain(text) or [setting for setting, _, _ in _scan(text)]
 
 
 def parse_leniently(content: bytes) -> list[Setting]:
-    """For finding what must be protected: git reads on where `parse` gives up."""
+    """Also read what `parse` refuses and git accepts, in order to find what must be protected."""
     text = os.fsdecode(content).replace("\r\n", "\n").replace("\r", " ").replace("\0", "")
     try:
         return parse(text)
@@ -84,8 +84,8 @@ def _normalised(text: str) -> str:
     return text if text.endswith("\n") else text + "\n"
 
 
-def _as_git_writes_it(text: str) -> list[Setting] | None:
-    """A short cut for a project with hundreds of submodules. None if the text is less plain."""
+def _parse_plain(text: str) -> list[Setting] | None:
+    """Quickly parse a text as git writes it, which may list hundreds of submodules; else None."""
     if "\\" in text or "#" in text or ";" in text:
         return None
     found = []
@@ -146,11 +146,14 @@ def _header(text: str, at: int) -> tuple[tuple[str, str | None], int]:
     if at == end or text[at] != '"':
         raise ValueError("a malformed section header")
     subsection = [dotted + "."] if dot else []
-    while text[at := at + 1] != '"':
-        at += text[at] == "\\"
+    at += 1
+    while text[at] != '"':
+        if text[at] == "\\":
+            at += 1
         if text[at] == "\n":
             raise ValueError("an unfinished section header")
         subsection.append(text[at])
+        at += 1
     if text[at + 1] != "]":
         raise ValueError("a malformed section header")
     return (section, "".join(subsection)), at + 2
@@ -191,7 +194,8 @@ def _spell(setting: Setting) -> str:
 
 def as_variables(env: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
     """The variables that add these to git's settings, where they outweigh those of every file."""
-    first = int(count) if (count := env.get("GIT_CONFIG_COUNT", "")).isdecimal() else 0
+    count = env.get("GIT_CONFIG_COUNT", "")
+    first = int(count) if count.isdecimal() else 0
     added = {"GIT_CONFIG_COUNT": str(first + len(settings))}
     for number, (name, value) in enumerate(settings.items(), first):
         added |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}

@@ -15,7 +15,14 @@ from itertools import groupby, islice
 from operator import itemgetter
 
 from cerco.core.git.checkouts import git_folder_of
-from cerco.core.git.index import HASH_LENGTHS, LARGEST_INDEX, extensions_in, index_entries
+from cerco.core.git.index import (
+    HASH_LENGTHS,
+    HEADER_SIZE,
+    LARGEST_INDEX,
+    end_of,
+    extensions_in,
+    index_entries,
+)
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, open_regular, replace_file, write_all
@@ -24,9 +31,9 @@ from cerco.core.host.paths import ancestors
 CE_VALID, CE_EXTENDED, CE_STAGEMASK = 0x8000, 0x4000, 0x3000
 CE_SKIP_WORKTREE = 0x4000  # in the second word of flags
 
-SIGNATURE = 0xCE5C0001
+_SIGNATURE = 0xCE5C0001
 _STAT = struct.Struct(">10I")
-_DEVICE, _MODE = 4, 6  # among those ten
+_DEVICE, _MODE = 4, 6  # their positions among those ten numbers
 _GITLINK = 0o160000
 _SECOND = 1_000_000_000
 
@@ -48,7 +55,7 @@ class IndexEntry:
 
     @property
     def is_marked(self) -> bool:
-        return self._stat[_DEVICE] == SIGNATURE
+        return self._stat[_DEVICE] == _SIGNATURE
 
     @property
     def is_skipped(self) -> bool:
@@ -64,7 +71,7 @@ class IndexEntry:
 
     @property
     def size(self) -> int:
-        """Of the file as git last saw it; 0 if it has not, or must look again."""
+        """The file's size as git last saw it. It is 0 if git has not, or must look again."""
         return self._stat[-1]
 
     @property
@@ -79,33 +86,37 @@ class IndexEntry:
         return any(self._stat[:_DEVICE])
 
     def refresh(self, status: os.stat_result) -> None:
-        """Git then takes the file with this `status` for unchanged."""
+        """Make git take the file with this `status` for unchanged."""
         times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
         identity = (status.st_dev, status.st_ino, self.mode, status.st_uid, status.st_gid)
         self._stat = [each & 0xFFFFFFFF for each in (*times, *identity, status.st_size)]
 
     def take_for_clean(self, status: os.stat_result | None, *, whatever_is_there: bool) -> None:
-        """Git can then also replace the file with this `status`, which a flag alone forbids."""
-        mode = self._stat[_MODE]
+        """Mark the entry, so that git sees no change in the file with this `status`.
+
+        The status is better than the flag CE_VALID alone, under which git will not replace a file.
+        """
         if status:
             self.refresh(status)
-        self._stat[_DEVICE] = SIGNATURE
+        self._stat[_DEVICE] = _SIGNATURE
         # Git does not believe the times of an empty file, or of one with another mode.
-        is_believed = status and status.st_size and _git_mode(status) == mode
-        self._flags &= ~CE_VALID
-        self._flags |= CE_VALID if whatever_is_there or not is_believed else 0
+        is_believed = status and status.st_size and _git_mode(status) == self.mode
+        if whatever_is_there or not is_believed:
+            self._flags |= CE_VALID
+        else:
+            self._flags &= ~CE_VALID
 
     def resolve(self) -> None:
         """Make this side of a conflict the only one, as `git add` does."""
         self._flags &= ~CE_STAGEMASK
 
     def compare_again(self) -> None:
-        """Without `stat` data, git goes by the content."""
+        """Clear the `stat` data, so that git compares the file's content."""
         self._stat = [self._stat[_MODE] if at == _MODE else 0 for at in range(len(self._stat))]
         self._flags &= ~CE_VALID
 
     def skip(self) -> None:
-        self._stat[_DEVICE] = SIGNATURE
+        self._stat[_DEVICE] = _SIGNATURE
         self._more_flags |= CE_SKIP_WORKTREE
 
     def stop_skipping(self) -> None:
@@ -147,24 +158,26 @@ def unmark_entry(git_folder: str, name: bytes) -> None:
 
 
 def stop_skipping_in(git_folder: str) -> None:
-    """For an index that was saved while a sandbox was open, and has been brought back."""
+    """Clear Cerco's skip-worktree flags from an index that was saved during a run."""
 
     def stop_skipping(entry: IndexEntry) -> None:
         if entry.is_marked and entry.is_skipped:
             entry.stop_skipping()
 
     with contextlib.suppress(OSError), open_folder(git_folder) as folder:
-        if SIGNATURE.to_bytes(4) in _read("index", folder)[0]:
+        if _SIGNATURE.to_bytes(4) in _read("index", folder)[0]:
             edit(git_folder, lambda _: stop_skipping)
 
 
 def differences(
     git_folder: str, old: bytes, new: bytes
 ) -> Iterator[tuple[bytes, IndexEntry | None, IndexEntry | None]]:
-    """Each name whose entry differs between two of its indexes. None, if either is damaged."""
+    """Each name whose entry differs between two indexes. A damaged index yields nothing."""
     for hash_length in HASH_LENGTHS:
         with contextlib.suppress(ValueError, IndexError, OSError):
-            before, after = (dict(_listed(git_folder, each, hash_length)) for each in (old, new))
+            before, after = (
+                dict(_raw_entries(git_folder, each, hash_length)) for each in (old, new)
+            )
             break
     else:
         return
@@ -177,10 +190,10 @@ def differences(
 
 
 def entries_of(git_folder: str, index: bytes) -> list[IndexEntry] | None:
-    """None if it is damaged."""
+    """The entries of an index, or None if it is damaged."""
     for hash_length in HASH_LENGTHS:
         with contextlib.suppress(ValueError, IndexError, OSError):
-            listed = _listed(git_folder, index, hash_length)
+            listed = _raw_entries(git_folder, index, hash_length)
             return [IndexEntry(name, data, hash_length, False) for name, data in listed]
     return None
 
@@ -197,11 +210,11 @@ def whole_index(git_folder: str, name: str) -> bytes:
     return index if entries is None else b"".join(each.blob for each in entries)
 
 
-def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
+def _raw_entries(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
     """Each entry's name and bytes. A split index is joined with its shared part."""
-    places = list(index_entries(index, hash_length))
-    own = [(name, index[start:end]) for name, start, end in places]
-    link = extensions_in(index[places[-1][2] if places else 12 : -hash_length]).get(b"link", b"")
+    spans = list(index_entries(index, hash_length))
+    own = [(name, index[start:end]) for name, start, end in spans]
+    link = extensions_in(index[end_of(spans) : -hash_length]).get(b"link", b"")
     if not any(link[:hash_length]):
         return own
     with open_folder(git_folder) as folder:
@@ -235,7 +248,7 @@ def _bitmap(data: bytes, most: int) -> tuple[set[int], bytes]:
 
 
 def edit(git_folder: str, editor: Editor) -> bool:
-    """Takes git's lock only if something changes. Returns False if that could not be done."""
+    """Edit the index, under git's lock if anything changes. Returns False if that failed."""
     if fs.path.lexists(f"{git_folder}/index.lock"):
         return False  # git is changing the work tree, so the index says nothing of it
     try:
@@ -259,7 +272,7 @@ def edit(git_folder: str, editor: Editor) -> bool:
 
 
 def edit_next(git_folder: str, editor: Editor, name: str = "index.lock") -> None:
-    """The index that git has written, and is about to rename into place."""
+    """Edit an index that git has written and not yet renamed into place. It needs no lock."""
     with contextlib.suppress(FileNotFoundError), open_folder(git_folder) as folder:
         content, status = _read(name, folder)
         if (edited := _edited(content, editor, folder)) != content:
@@ -273,7 +286,7 @@ def _read(name: str, folder: int) -> tuple[bytes, os.stat_result]:
 
 
 def _write(fd: int, content: bytes, like: os.stat_result) -> None:
-    """The time stays, since git distrusts an entry that is as new as the index itself."""
+    """The file gets the old one's times, as git distrusts an entry that is as new as its index."""
     write_all(fd, content)
     fs.fchmod(fd, stat.S_IMODE(like.st_mode))
     os.utime(fd, ns=(like.st_atime_ns, like.st_mtime_ns))
@@ -288,41 +301,50 @@ def _replace(name: str, content: bytes, like: os.stat_result, folder: int) -> No
 
 
 def _edited(index: bytes, editor: Editor, folder: int | None) -> bytes:
-    """One that cannot be understood is left for git to refuse."""
-    for hash_length in HASH_LENGTHS if index.startswith(b"DIRC") else ():
-        with contextlib.suppress(ValueError, IndexError, struct.error):
-            return _edited_as(index, hash_length, editor, folder)
+    """An index that cannot be understood is returned as it is, for git to refuse."""
+    if index.startswith(b"DIRC"):
+        for hash_length in HASH_LENGTHS:
+            with contextlib.suppress(ValueError, IndexError, struct.error):
+                return _edited_as(index, hash_length, editor, folder)
     return index
 
 
 def _edited_as(index: bytes, hash_length: int, editor: Editor, folder: int | None) -> bytes:
-    version, places = int.from_bytes(index[4:8]), list(index_entries(index, hash_length))
-    end = places[-1][2] if places else 12
+    version = int.from_bytes(index[4:8])
+    spans = list(index_entries(index, hash_length))
+    count, end = len(spans), end_of(spans)
     extensions = extensions_in(index[end:-hash_length])
-    parts, at, count, has_more_flags = [], 12, len(places), False
-    for name, group in groupby(places, itemgetter(0)):
+
+    parts = []
+    at = HEADER_SIZE
+    for name, group in groupby(spans, itemgetter(0)):
         if change := editor(name):
-            spans = [(start, stop) for _, start, stop in group]
-            entries = [IndexEntry(name, index[a:b], hash_length, version < 4) for a, b in spans]
+            sides = [(start, stop) for _, start, stop in group]
+            entries = [IndexEntry(name, index[a:b], hash_length, version < 4) for a, b in sides]
             entries = _changed(entries, change)
-            parts += [index[at : spans[0][0]], *map(bytes, entries)]
-            at, count = spans[-1][1], count - len(spans) + len(entries)
-            has_more_flags = has_more_flags or any(each.is_skipped for each in entries)
-    body, link = b"".join((*parts, index[at:end])), extensions.get(b"link", b"")
+            parts += [index[at : sides[0][0]], *map(bytes, entries)]
+            at = sides[-1][1]
+            count += len(entries) - len(sides)
+            if any(each.is_skipped for each in entries):
+                version = max(version, 3)  # version 2 has no second word of flags
+    body = b"".join((*parts, index[at:end]))
+
+    link = extensions.get(b"link", b"")
     if any(link[:hash_length]) and folder is not None:
         shared = _edit_shared(link[:hash_length], editor, folder)
         extensions[b"link"] = shared + link[hash_length:]
-    if body == index[12:end] and extensions.get(b"link", b"") == link:
+    if body == index[HEADER_SIZE:end] and extensions.get(b"link", b"") == link:
         return index
+
     # These two hold positions in the file, and only make reading it quicker.
     kept = (each for each in extensions.items() if each[0] not in (b"EOIE", b"IEOT"))
-    header = b"DIRC" + max(version, 3 if has_more_flags else 2).to_bytes(4) + count.to_bytes(4)
+    header = b"DIRC" + max(version, 2).to_bytes(4) + count.to_bytes(4)
     content = header + body + b"".join(name + len(data).to_bytes(4) + data for name, data in kept)
     return content + (hashlib.sha1 if hash_length == 20 else hashlib.sha256)(content).digest()
 
 
 def _changed(entries: list[IndexEntry], change: Callable[[IndexEntry], None]) -> list[IndexEntry]:
-    """They have one name: a file's entry, or the sides of its conflict."""
+    """Change a file's entry, or the sides of its conflict. A resolved side replaces them all."""
     for entry in entries:
         change(entry)
         if entry.is_merged and entry.name:

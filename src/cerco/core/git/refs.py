@@ -17,9 +17,9 @@ _HEX = b"0123456789abcdef"
 
 
 def tips_of(data: str, beneath: str = "") -> set[bytes]:
-    """In hexadecimal. Those of linked worktrees are included.
+    """The objects that references name, in hexadecimal, with the HEADs of linked worktrees.
 
-    `beneath` keeps to one reference, or one folder of them. A reftable gives all even so.
+    `beneath` keeps to one reference, or one folder of them. It has no effect on a reftable.
     """
     packed = _read(f"{data}/packed-refs").split(b"\n")
     if beneath:
@@ -35,8 +35,8 @@ def tips_of(data: str, beneath: str = "") -> set[bytes]:
         path = pending.pop()
         if content := _read(path):
             tips.add(_first_word(content))
-        elif not fs.path.islink(path):
-            pending += [f"{path}/{name}" for name in _names(path)]
+        else:
+            pending += _entries_of(path)
     for table in _read(f"{data}/reftable/tables.list").decode("ascii", "ignore").split():
         tips |= objects_named_in(_read(f"{data}/reftable/{table}"))
     return set(filter(is_object_name, tips))
@@ -51,7 +51,7 @@ def last_fetched(data: str) -> Iterator[tuple[bytes, str]]:
 
 
 def objects_named_in(content: bytes) -> set[bytes]:
-    """Of a reference, a list or table of them, or a log."""
+    """The object names in a reference, `packed-refs`, a reftable or a reflog."""
     if not content.startswith(b"REFT"):
         return set(filter(is_object_name, content.replace(b"\0", b" ").lower().split()))
     found: set[bytes] = set()
@@ -88,7 +88,7 @@ def pushed_to(data: str, beneath: str) -> set[bytes]:
     others: set[bytes] = set()
     pending = [f"{data}/logs/{beneath}"]
     for path in islice(pending, _MOST_FILES):
-        pending += [] if fs.path.islink(path) else [f"{path}/{name}" for name in _names(path)]
+        pending += _entries_of(path)
         for line in _read(path).split(b"\n"):
             is_push = line.partition(b"\t")[2] == b"update by push"
             (pushed if is_push else others).update(line.split(b" ")[1:2])
@@ -96,7 +96,7 @@ def pushed_to(data: str, beneath: str) -> set[bytes]:
 
 
 def git_folders_of(data: str) -> list[str]:
-    """Its own, and those of its linked worktrees."""
+    """A repository's own git folder, and those of its linked worktrees."""
     return [data, *(f"{data}/worktrees/{name}" for name in _names(f"{data}/worktrees"))]
 
 
@@ -116,12 +116,14 @@ def _in_reftable(table: bytes) -> Iterator[bytes]:
             raise ValueError("an empty block")
         at += 4
         while at < restarts:
-            suffix, at = read_offset(table, read_offset(table, at)[1])
-            at = read_offset(table, at + (suffix >> 3))[1]
-            if suffix & 7 in (1, 2):
+            _, at = read_offset(table, at)  # how much of the name the previous record has
+            packed, at = read_offset(table, at)
+            suffix_length, value_type = divmod(packed, 8)
+            _, at = read_offset(table, at + suffix_length)  # the number of the update
+            if value_type in (1, 2):  # an object's name, and with 2 also what that tag names
                 yield table[at : at + length].hex().encode()
-                at += length * (suffix & 7)
-            elif suffix & 7 == 3:  # a symbolic reference
+                at += length * value_type
+            elif value_type == 3:  # a symbolic reference
                 size, at = read_offset(table, at)
                 at += size
         while table[end] == 0:
@@ -134,6 +136,10 @@ def _read(path: str) -> bytes:
         return read_small(path, LARGEST_TABLE)
     except (OSError, ValueError):
         return b""
+
+
+def _entries_of(folder: str) -> list[str]:
+    return [] if fs.path.islink(folder) else [f"{folder}/{name}" for name in _names(folder)]
 
 
 def _names(folder: str) -> list[str]:

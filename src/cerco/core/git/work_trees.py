@@ -5,46 +5,41 @@ takes its git folder along, and `mv` tells git nothing, so those are known by th
 """
 
 import contextlib
-import fcntl
 import os
 import struct
 import sys
 from collections.abc import Iterator
 
-from cerco.core.git.checkouts import (
-    git_folder_of,
-    joined,
-    pointer_to,
-    read_config,
-    work_trees_in,
-)
+from cerco.core.git.checkouts import git_folder_of, joined, pointer_to, read_config, work_trees_in
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import ancestors, is_within, parent_of
 
-if sys.platform != "linux":
-    raise ImportError("this module needs Linux")
-
+if sys.platform == "linux":
+    import fcntl
 
 FS_IOC_GETVERSION = 0x80007601 | struct.calcsize("l") << 16  # linux/fs.h
 
 
 def top_around(path: str, workspace: str) -> str | None:
-    """Of the nearest work tree, unless that is the workspace's own."""
+    """The top of the nearest work tree around a path, unless that is the workspace's own."""
     inner = (each for each in ancestors(path) if each != workspace and is_within(each, workspace))
     return next((each for each in inner if os.path.lexists(f"{each}/.git")), None)
 
 
 def identity_of(folder: str) -> str:
-    """Empty if it is gone. A new folder often gets a removed one's inode, in a new generation."""
-    generation = bytearray(8)
-    try:
-        with Descriptor(os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as fd:
+    """A folder's inode, with its generation, since a new folder often gets a removed one's inode.
+
+    It is empty if the folder is gone, and on other systems than Linux.
+    """
+    if sys.platform == "linux":
+        generation = bytearray(8)
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        with contextlib.suppress(OSError), Descriptor(os.open(folder, flags)) as fd:
             with contextlib.suppress(OSError):  # not every file system counts them
                 fcntl.ioctl(fd, FS_IOC_GETVERSION, generation)
             return f"{os.fstat(fd).st_ino} {generation.hex()}"
-    except OSError:
-        return ""
+    return ""
 
 
 def is_in_place(top: str, identity: str) -> bool:
@@ -52,7 +47,7 @@ def is_in_place(top: str, identity: str) -> bool:
 
 
 def is_gone(top: str) -> bool:
-    """`git submodule deinit` leaves an empty folder. One that is closed may hold anything."""
+    """An empty folder is gone, as after `git submodule deinit`. An unreadable one is not."""
     try:
         return not os.listdir(top)
     except OSError as error:

@@ -23,17 +23,9 @@ import os
 import time
 from collections import deque
 
-from cerco.core.git import gitconfig
+from cerco.core.git import gitconfig, refs
 from cerco.core.git.checkouts import read_config
 from cerco.core.git.index import STAT_SIZE, index_entries, mode_of_entry
-from cerco.core.git.refs import (
-    git_folders_of,
-    is_object_name,
-    last_fetched,
-    moves_in,
-    pushed_to,
-    tips_of,
-)
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import Descriptor, read_small, write_all
@@ -67,8 +59,8 @@ def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
     has_gap = fs.path.exists(path + _UNFOLLOWED)
     _note_as_used(state_folder, data)
     whose = _AGENT if is_agents or has_gap else _PERSON
-    tips = tips_of(data)
-    stashes = moves_in(f"{data}/{_STASHES}")
+    tips = refs.tips_of(data)
+    stashes = refs.moves_in(f"{data}/{_STASHES}")
     if whose == _PERSON and not tips <= _commits_in(path):
         fetched, pushed = _exchanged_with_agents_remotes(state_folder, data)
         _note(path, pushed & tips, _PERSON)
@@ -100,16 +92,16 @@ def _exchanged_with_agents_remotes(state_folder: str, data: str) -> tuple[set[by
         is_inside = folder not in (None, ".") and is_within(real_path(join(top, address)), top)
         return is_inside or _source_fingerprint(address) in sources
 
-    fetched = {commit for commit, address in last_fetched(data) if is_agents(address)}
+    fetched = {commit for commit, address in refs.last_fetched(data) if is_agents(address)}
     pushed = set()
     urls = (each for each in settings if each.pattern == "remote.*.url")
     remotes = {each.subsection for each in urls if is_agents(each.value or "")}
     for each in settings:
         if each.pattern == "remote.*.fetch" and each.subsection in remotes:
             destination = _destination_of(each.value or "")
-            fetched |= tips_of(data, destination)
-            pushed |= pushed_to(data, destination)
-    return set(filter(is_object_name, fetched)), pushed
+            fetched |= refs.tips_of(data, destination)
+            pushed |= refs.pushed_to(data, destination)
+    return set(filter(refs.is_object_name, fetched)), pushed
 
 
 def _destination_of(refspec: str) -> str:
@@ -160,9 +152,9 @@ def note_initial_state(state_folder: str, data: str, workspace: str) -> None:
         return
     if any(fs.path.exists(kept_folder_in(state_folder, each)) for each in ancestors(workspace)):
         return
-    folders = git_folders_of(data)[:_MOST_INDEXES]
+    folders = refs.git_folders_of(data)[:_MOST_INDEXES]
     logs = [f"{data}/{_STASHES}", *(f"{folder}/logs/HEAD" for folder in folders)]
-    _note(path, {new for log in logs for _, new in moves_in(log)[-_MOST_LOGGED:]}, _PERSON)
+    _note(path, {new for log in logs for _, new in refs.moves_in(log)[-_MOST_LOGGED:]}, _PERSON)
     for number, folder in enumerate(folders):
         with contextlib.suppress(OSError):  # without a copy, its versions are merely held
             index = read_small(f"{folder}/index", _LARGEST_INDEX)
@@ -333,11 +325,9 @@ class _CommitSearch:
             elif whose == _STASH:
                 if self._was_stashed_from_disk(tip):
                     return True
-            elif whose == _LOGGED:
-                agents.setdefault(tip, place)
             else:
                 agents.setdefault(tip, place)
-                has_it = self._has_it(tip)
+                has_it = False if whose == _LOGGED else self._has_it(tip)
                 if has_it:
                     break  # whatever the person committed later may only have inherited it
                 if has_it is None:

@@ -27,11 +27,7 @@ from cerco.core.judge.places import (
     is_risky_reference,
     may_become_git_folder,
 )
-from cerco.core.judge.settings import (
-    addresses_in,
-    folder_named_by,
-    scripts_named_by,
-)
+from cerco.core.judge.settings import addresses_in, folder_named_by, scripts_named_by
 
 Role = Literal[
     "config",  # a git folder's own

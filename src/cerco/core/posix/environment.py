@@ -12,38 +12,22 @@ from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.core.posix.run_setup import lacks_cerco
 
-_NAMING_HOME = """
-    HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME
-"""
+_NAMING_HOME = "HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME"
 # Git tidies up in the background after a commit. The sandbox's end would kill that, and the lock
 # that it leaves would stop all later tidying, on the host too. This is how `git -c` passes them on.
 _NO_DAEMONS = "'gc.autoDetach=false' 'maintenance.autoDetach=false'"
 
 
 def environment(perimeter: Perimeter, run: str, tmpdir: str, shared: str) -> dict[str, str]:
-    """Without mounts, the private folders are reached through variables."""
+    """`tmpdir` is empty for a sandbox with mounts. Others find their folders through variables."""
     rules = perimeter.rules
-    is_moved = tmpdir and rules.governing(perimeter.cache_path).name == "cache"
-    cache = perimeter.private_cache if is_moved else perimeter.cache_path
-    home = perimeter.private_home(has_mounts=not tmpdir)
-    # With a home and stores that they can write, toolchains need no pointing elsewhere.
-    at_home = perimeter.home_variables if home and not tmpdir else {}
-    env = {
-        name: f"{cache}/{folder}".rstrip("/")
-        for name, folder in perimeter.cache_variables.items()
-        if name not in at_home
-    }
-    env |= {name: value for name, value in at_home.items() if value}
+    has_mounts = not tmpdir
+    home = perimeter.private_home(has_mounts=has_mounts)
+    env = _cache_variables(perimeter, home, has_mounts)
     for preset in perimeter.presets:
         env |= dict.fromkeys(PRESETS[preset].temporary.split(), tmpdir or "/tmp")
-    java = []
-    memory = perimeter.limits.get("memory")
-    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):  # type: ignore[attr-defined, unused-ignore]
-        java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
-    if tmpdir:
+    if not has_mounts:
         env["TMPDIR"] = tmpdir
-        java.append(f'"-Djava.io.tmpdir={tmpdir}"')  # the JVM ignores TMPDIR
-        java.append("-XX:-UsePerfData")  # which it keeps in /tmp whatever it is told
         # Git gives up on a config that it can see but not read.
         if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull
@@ -52,20 +36,45 @@ def environment(perimeter: Perimeter, run: str, tmpdir: str, shared: str) -> dic
     elif any(rule.name in ("git", "repository") for rule in rules):
         # To hide a file in the rest of the repository, its folder is rebuilt in memory.
         env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
-    # The JVM ignores HOME too, and asks the account.
-    if "MAVEN_USER_HOME" in env:
-        java.append(f'"-Duser.home={parent_of(env["MAVEN_USER_HOME"])}"')
-    elif home and (tmpdir or Disk().resolve(account_home() or "/").path != perimeter.home):
-        java.append(f'"-Duser.home={home if tmpdir else perimeter.home}"')
+    java = _java_options(perimeter, home, tmpdir, env.get("MAVEN_USER_HOME"))
     env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
     if home:
-        _point_at_home(env, perimeter, has_mounts=not tmpdir)
+        _point_at_home(env, perimeter, has_mounts=has_mounts)
     if java:
         env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
     env["GIT_CONFIG_PARAMETERS"] = f"{_NO_DAEMONS} {env.get('GIT_CONFIG_PARAMETERS', '')}".strip()
     if lacks_cerco(perimeter):
         env["PATH"] += f":{shared}"
     return env
+
+
+def _cache_variables(perimeter: Perimeter, home: str, has_mounts: bool) -> dict[str, str]:
+    is_moved = not has_mounts and perimeter.rules.governing(perimeter.cache_path).name == "cache"
+    cache = perimeter.private_cache if is_moved else perimeter.cache_path
+    # With a home and stores that they can write, toolchains need no pointing elsewhere.
+    at_home = perimeter.home_variables if home and has_mounts else {}
+    env = {
+        name: f"{cache}/{folder}".rstrip("/")
+        for name, folder in perimeter.cache_variables.items()
+        if name not in at_home
+    }
+    return env | {name: value for name, value in at_home.items() if value}
+
+
+def _java_options(perimeter: Perimeter, home: str, tmpdir: str, maven: str | None) -> list[str]:
+    """The JVM ignores TMPDIR and HOME, and sizes its heap by the whole machine."""
+    options = []
+    memory = perimeter.limits.get("memory")
+    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):  # type: ignore[attr-defined, unused-ignore]
+        options.append(f"-XX:MaxRAM={int(memory)}")
+    if tmpdir:
+        options.append(f'"-Djava.io.tmpdir={tmpdir}"')
+        options.append("-XX:-UsePerfData")  # it keeps those data in /tmp, whatever it is told
+    if maven is not None:
+        options.append(f'"-Duser.home={parent_of(maven)}"')
+    elif home and (tmpdir or Disk().resolve(account_home() or "/").path != perimeter.home):
+        options.append(f'"-Duser.home={home if tmpdir else perimeter.home}"')
+    return options
 
 
 def _point_at_home(env: dict[str, str], perimeter: Perimeter, *, has_mounts: bool) -> None:

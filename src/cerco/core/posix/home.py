@@ -12,15 +12,8 @@ from collections.abc import Collection, Iterable
 
 from cerco.core.host import homes, light_json, locks
 from cerco.core.host.disk import Disk, look_at
-from cerco.core.host.files import (
-    open_folder,
-    read_small,
-    remove_tree,
-    replace_file,
-    unlock,
-)
+from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file, unlock
 from cerco.core.host.folders import make_own_folder
-from cerco.core.host.homes import clear_way
 from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy.dotfiles import Dotfile
@@ -34,7 +27,7 @@ _LARGEST_SETTINGS = 1 << 20
 
 
 class PrivateHome:
-    """Holds the workspace's kept folder until it is closed."""
+    """Fills a workspace's private home, and holds a lock on its kept folder until `close`."""
 
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
         self._perimeter, self._has_mounts = perimeter, has_mounts
@@ -54,7 +47,7 @@ class PrivateHome:
 
     def _fill(self, perimeter: Perimeter, mount_points: Collection[str] | None) -> None:
         for place, folder in perimeter.private_folders(has_mounts=self._has_mounts).items():
-            _StandIn(perimeter, place, folder, self._is_alone).prepare(mount_points)
+            _PrivateFolder(perimeter, place, folder, self._is_alone).prepare(mount_points)
         if perimeter.agents:
             from cerco.core import agent_files
 
@@ -67,57 +60,64 @@ class PrivateHome:
         os.close(self._lock)
 
 
-class _StandIn:
+class _PrivateFolder:
     """The `folder` that a sandbox has for the host's `place`: the home, or a tool's own."""
 
     def __init__(self, perimeter: Perimeter, place: str, folder: str, is_alone: bool) -> None:
         self._perimeter, self._place, self._is_alone = perimeter, place, is_alone
-        self.folder = folder
+        self._folder = folder
 
     def prepare(self, mount_points: Iterable[str] | None) -> None:
-        """Without `mount_points`, it gets links instead."""
-        make_own_folder(self.folder, "XDG_STATE_HOME")
-        os.chmod(self.folder, 0o700)  # an agent may have locked itself out
+        """Copy the person's settings in. If `mount_points` is None, link to what is shown."""
+        make_own_folder(self._folder, "XDG_STATE_HOME")
+        os.chmod(self._folder, 0o700)  # an agent may have locked itself out
         if mount_points is None:
             links = self._links()
-            self._update(links, self.folder)
+            self._update(links, self._folder)
             for path, target in links.items():
                 self._link(path, target)
         else:
             self._update(mount_points, self._place)
 
     def _update(self, places: Iterable[str], seen_at: str) -> None:
+        """`places` get a mount or a link. `seen_at` is this folder's path for commands."""
         whole = _read_record(self._perimeter.kept_folder)
-        old = whole.get(name_of(self.folder), {"places": [], "settings": {}})
+        old = whole.get(name_of(self._folder), {"places": [], "settings": {}})
         home, rules = self._place, self._perimeter.rules
         wanted = {path[len(home) :] for path in places if path.startswith(f"{home}/")}
         self._unlock_toward(wanted)
         # Removing a mount point would take the mount from another sandbox that is running.
-        for stale in set(old["places"]) - wanted if self._is_alone else ():
-            self._remove_if_blank(stale)
+        if self._is_alone:
+            for stale in set(old["places"]) - wanted:
+                self._remove_if_blank(stale)
+        else:
+            wanted.update(old["places"])
         own = (d for d in self._perimeter.dotfiles if rules.governing(d.folder).path == home)
         kinds = {each.kind: each for each in own}
         new = {
-            "places": sorted(wanted if self._is_alone else {*wanted, *old["places"]}),
+            "places": sorted(wanted),
             "settings": {
                 kind: self._copy(kinds.get(kind, Dotfile(kind)), old["settings"].get(kind), seen_at)
                 for kind in sorted({*kinds, *old["settings"]})
             },
         }
         if new != old:
-            whole |= {"version": RECORD_VERSION, name_of(self.folder): new}
+            whole |= {"version": RECORD_VERSION, name_of(self._folder): new}
             replace_file(f"{self._perimeter.kept_folder}/{_RECORD}", light_json.dumps(whole))
 
     def _unlock_toward(self, places: Iterable[str]) -> None:
         """A folder that an agent has locked would keep later sandboxes from what is shown in it."""
         for relative in sorted({folder for path in places for folder in ancestors(path)} - {"/"}):
-            with contextlib.suppress(OSError), open_folder(self.folder + relative) as folder:
+            with contextlib.suppress(OSError), open_folder(self._folder + relative) as folder:
                 unlock(folder)
 
     def _remove_if_blank(self, relative: str) -> None:
         name = name_of(relative)
-        with contextlib.suppress(OSError), open_folder(parent_of(self.folder + relative)) as folder:
-            entry = look_at(self.folder + relative)
+        with (
+            contextlib.suppress(OSError),
+            open_folder(parent_of(self._folder + relative)) as folder,
+        ):
+            entry = look_at(self._folder + relative)
             if entry.kind == "folder":
                 os.rmdir(name, dir_fd=folder)
             elif entry.kind == "link" or not os.stat(name, dir_fd=folder).st_size:
@@ -131,7 +131,7 @@ class _StandIn:
         if before and before.get("order") == order:
             read_then = before["stamps"].items()
             is_same = all(self._stamp(path, path in sources) == stamp for path, stamp in read_then)
-            if is_same and all(os.path.lexists(f"{self.folder}/{p}") for p in before["files"]):
+            if is_same and all(os.path.lexists(f"{self._folder}/{p}") for p in before["files"]):
                 return before
         stamps: dict[str, list[int] | None] = {}
 
@@ -144,8 +144,9 @@ class _StandIn:
 
         from cerco.core.policy.dotfiles.copying import DotfileCopy
 
-        below, files = dotfile.folder[len(self._place) :], {}
+        files = {}
         if dotfile.folder:
+            below = dotfile.folder[len(self._place) :]
             made = DotfileCopy(dotfile, self._perimeter.home, seen_at + below, read).make()
             files = {f"{below}/{name}"[1:]: text for name, text in made.items() if text}
         old_files: dict[str, str] = before["files"] if before else {}
@@ -159,7 +160,7 @@ class _StandIn:
         return {"order": order, "stamps": stamps, "files": files}
 
     def _stamp(self, path: str, is_source: bool) -> list[int] | None:
-        """None for a file that is missing or is not to be copied."""
+        """What tells a file's version, or None if it is missing or is not to be copied."""
         if not may_copy(self._perimeter, path, is_source=is_source):
             return None
         try:
@@ -169,7 +170,7 @@ class _StandIn:
         return [status.st_ino, status.st_ctime_ns, status.st_size]
 
     def _own_text(self, relative: str) -> str:
-        path = f"{self.folder}/{relative}"
+        path = f"{self._folder}/{relative}"
         try:
             with open_folder(parent_of(path)) as folder:
                 content = read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder)
@@ -178,21 +179,20 @@ class _StandIn:
             return ""
 
     def _write(self, relative: str, text: str) -> None:
-        path = self.folder + relative
+        path = self._folder + relative
         if not text and not look_at(path).exists:
             return
         with contextlib.suppress(PermissionError):  # the agent has locked it, and goes without
-            clear_way(self.folder, relative, is_folder=False)
+            homes.clear_way(self._folder, relative, is_folder=False)
             with open_folder(parent_of(path), create=True) as folder:
                 if text:
-                    replace_file(
-                        name_of(path), text.encode(errors="surrogateescape"), dir_fd=folder
-                    )
+                    content = text.encode(errors="surrogateescape")
+                    replace_file(name_of(path), content, dir_fd=folder)
                 else:
                     remove_tree(name_of(path), dir_fd=folder)
 
     def _links(self) -> dict[str, str]:
-        """A link to a folder that is hidden makes a write there fail, as it should."""
+        """The links to make, with their targets. One to a hidden folder makes writes there fail."""
         perimeter, disk = self._perimeter, Disk()
         made = links_to_make(perimeter, disk)
         # A relative target would lead elsewhere from here, so the host's own link is used.
@@ -207,12 +207,13 @@ class _StandIn:
 
     def _link(self, path: str, target: str) -> None:
         relative = path[len(self._place) :]
-        place, name = self.folder + relative, name_of(path)
-        if (entry := look_at(place)).target == target:
+        place, name = self._folder + relative, name_of(path)
+        entry = look_at(place)
+        if entry.target == target:
             return
         with contextlib.suppress(FileExistsError, PermissionError):
             if parent_of(relative) != "/":
-                clear_way(self.folder, parent_of(relative), is_folder=True)
+                homes.clear_way(self._folder, parent_of(relative), is_folder=True)
             with open_folder(parent_of(place), create=True) as folder:
                 if entry.exists:
                     aside = f"{name[:100]}.moved-{os.urandom(3).hex()}"

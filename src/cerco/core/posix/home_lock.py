@@ -34,7 +34,7 @@ from cerco.core.host.text import printable, say
 _IN_USE = "in-use"  # a lock that every open sandbox shares
 _NEEDED_OPEN = "needed-open"  # a lock that is shared by all who go through `private` by its name
 _ENDING_BYTES = 8
-# The first two may go on after a dash. A sandbox without mounts has "-linked" there.
+# A home's name may go on after a dash. It has "-linked" there if the sandbox has no mounts.
 _HOMES = ("home", "strict")
 _CACHES = ("cache", "stores")
 
@@ -91,7 +91,10 @@ class KeptOpen:
             os.chmod(f"{kept_folder}/{PRIVATE}", 0o700)
 
     def bring_back_linked_homes(self) -> None:
-        """Those of sandboxes without mounts lie outside `private`, to keep their paths short."""
+        """Unhide the homes of sandboxes without mounts.
+
+        Those lie outside `private`, which keeps their paths short.
+        """
         hidden = []
         for name in filter(_has_ending, os.listdir(self._folder)):
             if _is_linked_home(usual := name.partition(".")[0]):
@@ -162,7 +165,8 @@ def present_path(kept_folder: str, usual: str) -> str:
 
 def _enter(kept_folder: str, *, create: bool = False) -> int:
     """Open the folder behind `private`, which is left open for just these few calls."""
-    behind, opened = f"{kept_folder}/{BEHIND_PRIVATE}", KeptOpen(kept_folder)
+    behind = f"{kept_folder}/{BEHIND_PRIVATE}"
+    opened = KeptOpen(kept_folder)
     try:
         if create:
             make_own_folder(behind, "XDG_STATE_HOME")
@@ -177,7 +181,7 @@ def _enter(kept_folder: str, *, create: bool = False) -> int:
 
 
 def _close(kept_folder: str, name: str) -> None:
-    """If somebody needs it open, they close it when they are done."""
+    """Give a folder mode 0, unless somebody needs it open. They then close it when done."""
     if sys.platform != "linux":
         return
     with contextlib.suppress(OSError), Descriptor(_open_lock(kept_folder, _NEEDED_OPEN)) as lock:
@@ -195,12 +199,13 @@ def _hide_linked_homes(kept_folder: str) -> None:
 
 
 def _hide(usual: str) -> str:
-    os.rename(usual, hidden := f"{usual}.{os.urandom(_ENDING_BYTES).hex()}")
+    hidden = f"{usual}.{os.urandom(_ENDING_BYTES).hex()}"
+    os.rename(usual, hidden)
     return hidden
 
 
 def _bring_back(hidden: str, usual: str) -> None:
-    """If something has made another under the usual name, they must not take turns from now on."""
+    """Give a folder its usual name. If another has that, this one is set aside for good."""
     try:
         os.rename(hidden, usual)
     except FileNotFoundError:
@@ -208,7 +213,8 @@ def _bring_back(hidden: str, usual: str) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
-        os.rename(hidden, aside := f"{hidden}-earlier")
+        aside = f"{hidden}-earlier"
+        os.rename(hidden, aside)
         os.chmod(aside, 0o700)
         say(f"this workspace had two private homes. The earlier is now in {printable(aside)}")
 
@@ -227,7 +233,7 @@ def _has_ending(name: str) -> bool:
 
 
 def _is_linked_home(name: str) -> bool:
-    """Under its usual name."""
+    """Whether it is the usual name of the home of a sandbox without mounts."""
     return name.partition("-")[0] in _HOMES and "-linked" in name and "." not in name
 
 

@@ -17,7 +17,7 @@ LAUNCHER_NAME = "cerco"
 
 
 def host_folder(perimeter: Perimeter, run: str) -> str:
-    """It goes with the run's journal."""
+    """Where the host has the files that it shares with a sandbox, beside the run's journal."""
     return f"{perimeter.state_folder}/runs/{run}/shared"
 
 
@@ -44,4 +44,4 @@ def prepare_cache(perimeter: Perimeter) -> None:
         for relative, content in perimeter.cache_files.items():
             clear_way(cache, f"/{relative}", is_folder=False)
             with open_folder(parent_of(f"{cache}/{relative}"), create=True) as folder:
-                replace_file(os.path.basename(relative), content, dir_fd=folder)
+                replace_file(name_of(relative), content, dir_fd=folder)
