@@ -19,9 +19,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from cerco.core.git import gitconfig, work_trees
+from cerco.core.git import gitconfig
 from cerco.core.git.checkouts import git_folder_of
-from cerco.core.git.index_marks import indexes_of, unmark, unmark_entry, whole_index
 from cerco.core.held_history import LARGEST_RECORD, HeldHistory
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
@@ -104,7 +103,7 @@ class HeldChanges:
         self.add(held)
         self._remove_file(held.path, _STAGED)
         self._remove_file(held.path, _TOLD)
-        self._set_marker(held, _WORKSPACE, work_trees.identity_of(self._workspace))
+        self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
@@ -124,9 +123,16 @@ class HeldChanges:
         held, _ = self._record(name) or (None, None)
         return json.dumps([held._asdict(), self._is_staged(held)]).encode() if held else b""
 
+    def _workspace_identity(self) -> str:
+        from cerco.core.git.work_trees import identity_of
+
+        return identity_of(self._workspace)
+
     def _work_tree_of(self, path: str) -> _WorkTree | None:
-        if sys.platform == "linux" and (top := work_trees.top_around(path, self._workspace)):
-            return _WorkTree(top, work_trees.identity_of(top), git_folder_of(top, Disk()) or "")
+        from cerco.core.git.work_trees import identity_of, top_around
+
+        if sys.platform == "linux" and (top := top_around(path, self._workspace)):
+            return _WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
         return None
 
     def drop(self, path: str) -> None:
@@ -217,7 +223,7 @@ class HeldChanges:
     def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
         """This also drops a record that is dormant and over a week old."""
         made_in = self._marker(held, _WORKSPACE) if held.is_shown else None
-        is_left_over = made_in is not None and made_in != work_trees.identity_of(self._workspace)
+        is_left_over = made_in is not None and made_in != self._workspace_identity()
         if not (is_left_over or self._was_checked_out_anew(held)) or _is_in_index(held, indexes):
             return False
         with contextlib.suppress(OSError):
@@ -302,6 +308,7 @@ class HeldChanges:
         """
         if sys.platform != "linux":
             return
+        from cerco.core.git import work_trees
 
         @cache
         def tops_by_identity() -> dict[str, str]:
@@ -335,6 +342,8 @@ class HeldChanges:
 
     def _give_up(self, held: Held, tree: _WorkTree) -> None:
         """Drop a record whose work tree is gone, or has left the workspace with its stand-in."""
+        from cerco.core.git.index_marks import unmark_entry
+
         self.drop(held.path)
         if tree.git_folder:
             unmark_entry(tree.git_folder, os.fsencode(held.path[len(tree.top) + 1 :]))
@@ -377,6 +386,8 @@ class HeldChanges:
         """Drop a record, and let git see the file as it is."""
         self.drop(path)
         if sys.platform == "linux":
+            from cerco.core.git.index_marks import unmark
+
             unmark(path)
 
 
@@ -420,6 +431,8 @@ def _was_let_in(held: Held) -> bool:
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
+    from cerco.core.git.index_marks import indexes_of
+
     blobs = blob_names(version) if (version := version_of(held)) else set()
     folders = (folder for folder, _ in indexes_of(held.path, Disk()))
     return any(blob in indexes(folder) for folder in folders for blob in blobs)
@@ -427,6 +440,8 @@ def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
 
 def _index_files(git_folder: str) -> bytes:
     """The content of its index, with the next one if git is writing that."""
+    from cerco.core.git.index_marks import whole_index
+
     # In this order, the rename of one to the other cannot hide both.
     return b"".join(whole_index(git_folder, name) for name in ("index.lock", "index"))
 
