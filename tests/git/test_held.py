@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import cerco
+from cerco.core.held import Held, HeldChanges
 from cerco.core.host.folders import digest
 
 SERVER = '{"mcpServers": {"a": {"command": "x"}}}\n'
@@ -523,3 +524,13 @@ def test_an_index_that_a_sandbox_wrote_is_never_taken_for_the_first(repo_on, how
         d.cerco("apply", cwd=start)
     assert d.git("show", ":.mcp.json") == "wanted"
     assert "undid a change to .mcp.json" in d.sh(FROM_INDEX).stderr
+
+
+def test_only_records_count_toward_the_most_that_are_held(here, monkeypatch):
+    monkeypatch.setattr("cerco.core.held._MOST_HELD", 3)
+    changes = HeldChanges(str(here.state), str(here.ws))
+    for name in "abcd":
+        held = Held(f"{here.ws}/{name}", "startup", "", str(here.write(here.root / name)), "", None)
+        changes.add(held)
+        changes.note_as_read(held)
+    assert sorted(held.path[-1] for held in changes.all()) == ["a", "b", "c"]

@@ -107,8 +107,9 @@ class HeldChanges:
 
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
-        name, names = digest(held.path), fs.listdir(self.folder)
-        if len(names) >= _MOST_HELD and name not in names:
+        name = digest(held.path)
+        records = [each for each in fs.listdir(self.folder) if not each.endswith(_MARKERS)]
+        if len(records) >= _MOST_HELD and name not in records:
             return
         # Git removes a work tree's `.git` first, and the record must still go with the rest.
         _, earlier_tree = self._record(name) or (None, None)
