@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ from cerco.core.git.index_marks import differences
 from cerco.core.held import HeldChanges
 from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.marks import Marks
-from desk import unobserved, wait_until
+from desk import PATIENCE, matches, unobserved, wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'
 PULL = "git pull -q --no-rebase --no-edit .git/theirs main"
@@ -465,6 +466,33 @@ def test_a_series_of_patches_can_change_a_held_file_again(patched, options):
     assert d.git("status", "-s") == ""
     d.cerco(*LET_IN)
     assert ((d.ws / ".mcp.json").read_text(), d.git("status", "-s")) == (V3, "")
+
+
+@pytest.mark.lengthy
+def test_a_series_goes_on_if_a_file_was_held_a_second_after_git_wrote_it(patched):
+    """Git compares change times by the second, and the move to the quarantine sets that time."""
+    d = patched
+    hook = "#!/bin/sh\necho between >&3; until test -e .git/go; do sleep 0.01; done"
+    d.write(".git/hooks/post-applypatch", hook).chmod(0o755)
+    process = d.background("git am -q .git/mbox 3>&1")
+    assert process.stdout.readline() == "between\n"
+    time.sleep(1.05)
+    held = [each for each in matches(d.state, "quarantine/**") if each.is_file()]
+    assert V2 in [each.read_text() for each in held]
+    for each in held:
+        each.chmod(each.stat().st_mode)
+    d.write(".git/go", "")
+    told = process.communicate(timeout=PATIENCE)[1]
+    assert (process.returncode, committed(d, ".mcp.json", TASKS)) == (0, [V3, MINE]), told
+
+
+@pytest.mark.lengthy
+def test_a_held_version_is_shown_again_when_the_next_patch_fails(patched):
+    d = patched
+    mbox = d.ws / ".git/mbox"
+    mbox.write_text(mbox.read_text().replace(f"-{V2}", "-other\n"))
+    result = d.sh(f"git am -q .git/mbox > /dev/null; cat .mcp.json {TASKS}; git status -s")
+    assert result.stdout == (V2 + THEIRS if d.backend == "bubblewrap" else V1 + "{}\n")
 
 
 @pytest.mark.lengthy

@@ -116,6 +116,7 @@ class JudgedFiles:
         self._holder: Holder | None = None
         self._marks: Marks | None = None
         self._to_show: dict[str, Held] = {}
+        self.uncovered: set[str] = set()  # for `git am`, and to be shown again if it leaves them
         self._moves: Moves | None = None
         self._has_accepted = False  # a version of the sandbox's, since it was last idle
         self._items: dict[str, Item] = {}
@@ -167,15 +168,14 @@ class JudgedFiles:
             if self._is_judged(held.path) and (blank := self.holder.blank_again(held)):
                 self.known[held.path] = blank
                 self.has_news = True
-        return [
-            held
-            for held in self.holder.changes.all()
-            if held.is_shown
-            and (version := self.known.get(held.path))
-            and version.kind != "other"
-            and os.fsdecode(version.content) == held.left
-            and self._is_judged(held.path)
-        ]
+        return list(filter(self._is_fit_to_show, self.holder.changes.all()))
+
+    def _is_fit_to_show(self, held: Held) -> bool:
+        """Whether commands may be shown this version, and its stand-in is there to be covered."""
+        version = self.known.get(held.path)
+        if not held.is_shown or version is None or version.kind == "other":
+            return False
+        return os.fsdecode(version.content) == held.left and self._is_judged(held.path)
 
     def work_trees_with_mounts(self) -> set[str]:
         return {item.top for path, item in self._items.items() if self._is_mounted(path)}
@@ -239,7 +239,8 @@ class JudgedFiles:
         # Pausing takes longer than a repair, so it comes first only if git may be at work there.
         urgent = [each for each in rejected if not self._may_be_gits(each)]
         denials = [denial for each in urgent for denial in self._repair(each)]
-        if len(urgent) < len(rejected) or self._to_show or (is_final and rejected):
+        has_some_to_show = self._to_show or self._left_by_patches()
+        if len(urgent) < len(rejected) or has_some_to_show or (is_final and rejected):
             with pause():
                 denials += self._repair_while_paused(is_final, is_hosts)
         return denials
@@ -256,10 +257,22 @@ class JudgedFiles:
                 break
             for each in rejected:
                 denials += self._repair(each)
+        self._to_show |= self._left_by_patches()
         while self._to_show and self.show:
-            _, held = self._to_show.popitem()
+            path, held = self._to_show.popitem()
+            self.uncovered.discard(path)
             self.show(held)
+            self.has_news = True
         return denials
+
+    def _left_by_patches(self) -> dict[str, Held]:
+        """The uncovered versions that are still held, and whose stand-ins are back."""
+        if not self.uncovered:
+            return {}
+        still_held = [held for held in self.holder.changes.all() if held.path in self.uncovered]
+        self.uncovered = {held.path for held in still_held}
+        back = (held for held in still_held if not held.away_mode)
+        return {held.path: held for held in back if self._is_fit_to_show(held)}
 
     # What the supervisor asks and announces.
 

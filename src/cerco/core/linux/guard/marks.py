@@ -31,7 +31,7 @@ from cerco.core.judge.git_history import blob_names
 from cerco.core.judge.inputs import DiskTree
 from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.holding import BLANKS, is_blank, is_conflict
-from cerco.core.linux.guard.stand_ins import StandIns
+from cerco.core.linux.guard.stand_ins import StandIns, next_to_be_patched
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -86,6 +86,14 @@ class Marks:
             self._untie_what_is_unstaged(git_folder)
             unshown = {name: held for name, (held, _) in self.unshown(git_folder, shown).items()}
             self.stand_ins.make_way(pid, git_folder, unshown)
+
+    def shown_before_patch(self, git_folder: str, shown: Collection[str], pid: int) -> list[str]:
+        """The shown paths that must make way for `git am`. Call it after `update_next`."""
+        if not shown:
+            return []
+        brought = {name: held for name, (held, _) in self.unshown(git_folder, ()).items()}
+        patched = next_to_be_patched(pid, git_folder, brought)
+        return [held.path for held in patched if held.path in shown]
 
     def _untie_what_is_unstaged(self, git_folder: str) -> None:
         """After a command's `git reset`, the held version is a change that is not staged."""

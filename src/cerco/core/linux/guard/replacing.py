@@ -108,15 +108,18 @@ class Replacer(CallHandler):
 
     def uncover_what_is_not_held(self) -> bool:
         """Stop showing what the person has dropped or undone. Returns whether there was any."""
-        holder = self._judged.holder
-        kept = {held.path: held.kept for held in holder.changes.all()}
+        kept = {held.path: held.kept for held in self._judged.holder.changes.all()}
         gone = [path for path, version in self.shown.items() if kept.get(path) != version]
-        for path in gone:
+        self._uncover(gone)
+        return bool(gone)
+
+    def _uncover(self, paths: list[str]) -> None:
+        """Let commands see the stand-ins at these paths, in place of the held versions."""
+        for path in paths:
             del self.shown[path]
             self._release(path)
             if (stand_in := DiskTree().version(path)) and stand_in.kind != "other":
-                holder.give_own_inode(path, stand_in)  # which is rid of the mount
-        return bool(gone)
+                self._judged.holder.give_own_inode(path, stand_in)  # which is rid of the mount
 
     def take_resolutions(self) -> None:
         """Commands edit a held conflict in its copy. Once git has stored the result, it is a
@@ -331,6 +334,10 @@ class Replacer(CallHandler):
             if path := lost_from_next_index(marks, self.shown, git_folder, pid):
                 raise self._refusal_for_stand_in(path, "write", pid)
             marks.update_next(git_folder, self.shown, pid)
+            if in_the_way := marks.shown_before_patch(git_folder, self.shown, pid):
+                self._uncover(in_the_way)
+                self._judged.uncovered.update(in_the_way)
+                marks.update_next(git_folder, self.shown, pid)
             self._follow_stand_ins(marks)
 
     def _refuse_commit_of_stand_in(self, pid: int) -> None:

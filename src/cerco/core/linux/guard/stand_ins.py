@@ -4,7 +4,8 @@
   `git add -A` would stage it. So it is then there only while a mount needs something to cover.
 - `git am` keeps the index in memory from one patch to the next, so it never sees a mark, and finds
   that a stand-in "does not match index". A file that is missing, it checks out again. So a stand-in
-  makes way for a patch that changes its file.
+  makes way for a patch that changes its file. So does a held version that is shown over it, since
+  the move to the quarantine has changed that file's `stat` data too.
 
 The host runs nothing from a missing file, so neither needs more than the command line for proof.
 """
@@ -45,13 +46,7 @@ class StandIns:
 
     def make_way(self, pid: int, git_folder: str, by_name: Mapping[bytes, Held]) -> None:
         """Call as this process puts an index in place, with the stand-ins that it would see."""
-        if not by_name or git_command_of(pid)[0] != "am":
-            return
-        patch = _next_patch(git_folder)
-        for name, held in by_name.items():
-            # An included config may hold a sandbox's inert settings, which must be judged anew.
-            if held.role == "include" or not _may_change(patch, name):
-                continue
+        for held in next_to_be_patched(pid, git_folder, by_name):
             if (stand_in := DiskTree().version(held.path)) and stand_in.kind != "other":
                 kind = stat.S_IFLNK if stand_in.kind == "link" else stat.S_IFREG
                 self._changes.add(held._replace(away_mode=kind | stand_in.mode))
@@ -97,6 +92,19 @@ class StandIns:
             with contextlib.suppress(OSError):  # git then shows the file as removed
                 install(held.path, stand_in)
         self._changes.add(held._replace(away_mode=0))
+
+
+def next_to_be_patched(pid: int, git_folder: str, by_name: Mapping[bytes, Held]) -> list[Held]:
+    """Those of the held files that this process is about to patch, if it is `git am`."""
+    if not by_name or git_command_of(pid)[0] != "am":
+        return []
+    patch = _next_patch(git_folder)
+    # An included config may hold a sandbox's inert settings, which must be judged anew.
+    return [
+        held
+        for name, held in by_name.items()
+        if held.role != "include" and _may_change(patch, name)
+    ]
 
 
 def _next_patch(git_folder: str) -> bytes:
