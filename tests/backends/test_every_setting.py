@@ -147,6 +147,6 @@ def test_a_review_is_refused_or_changes_the_plan(plan_for):
 
 def test_watching_is_refused_by_the_backends_of_windows():
     watching = LaunchOptions(print, observation=Observation(None, True, print, print))
-    for extras in (watching, LaunchOptions(print, opens_network=True)):
+    for launch_options in (watching, LaunchOptions(print, opens_network=True)):
         with pytest.raises(cerco.BackendError, match="--mode enforce"):
-            refuse_observing("windows-token", extras)
+            refuse_observing("windows-token", launch_options)

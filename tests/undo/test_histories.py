@@ -118,7 +118,7 @@ class History:
     def since(self, run, point):
         with working_on(store := self.site.store, "look"):
             edits = run_recording.edits_since(store, run, point.name)
-            run_recording.hold(store, run, edits)
+            run_recording.retain_objects(store, run, edits)
         return Changes(store, run, edits)
 
     def check(self):

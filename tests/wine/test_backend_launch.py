@@ -48,8 +48,8 @@ class Box:
         flags = Source("the test", Settings(**settings))
         perimeter = load_perimeter(self.workspace, None, flags, Host.current(profile.env), disk)
         self.plan, self.name = token.compile_plan(perimeter, disk), os.urandom(6).hex()
-        extras = LaunchOptions(self.requests.append, {"note.txt": b"for you"})
-        self.instance = self.plan.launch(self.name, terminal=False, extras=extras)
+        launch_options = LaunchOptions(self.requests.append, {"note.txt": b"for you"})
+        self.instance = self.plan.launch(self.name, terminal=False, launch_options=launch_options)
 
     def spawn(self, argv, stdio, env=None, cwd=""):
         env = {os.fsencode(k): os.fsencode(v) for k, v in (self.instance.env | (env or {})).items()}

@@ -125,14 +125,14 @@ def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
     # Under Wine an entry changes a file's mode, and the package is outside the prefix.
     plan = plan._replace(entries=[e for e in plan.entries if is_within(e.path, perimeter.home)])
     with pytest.raises(BackendError, match="does not open port 1,"):
-        plan.launch("one", terminal=False, extras=LaunchOptions(print, proxy_port=1))
+        plan.launch("one", terminal=False, launch_options=LaunchOptions(print, proxy_port=1))
 
     def refuse(name, password, start, descriptor):
         raise OSError(0, f"no logon for {name} with {password}")
 
     monkeypatch.setattr(launch.processes, "create_as", refuse)
     with pytest.raises(BackendError, match=f"no logon for {record.name} with none"):
-        plan.launch("two", terminal=False, extras=LaunchOptions(print))
+        plan.launch("two", terminal=False, launch_options=LaunchOptions(print))
     with store.journal() as journal:
         entries = [each for each in journal.changes if isinstance(each, AccessEntry)]
         made = {(each.path, each.effect) for each in entries if each.sid == record.sid}

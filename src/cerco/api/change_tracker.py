@@ -141,7 +141,7 @@ class ChangeTracker:
         scan_options = ScanOptions(
             "taking a checkpoint", busy_since, None if run.has_budget else run.max_size
         )
-        root, left_out = run_recording.look(store, run, scan_options)
+        root, left_out = run_recording.scan_workspace(store, run, scan_options)
         if run.has_budget:
             self.notices += notices.once(store, left_out)
         else:
@@ -233,7 +233,7 @@ class ChangeTracker:
         idle_since = idleness.since if idleness else None
         most = self._run.max_size if had_budget else None
         scan_options = ScanOptions("taking a checkpoint", self._busy_since, most)
-        root, left_out = run_recording.look(
+        root, left_out = run_recording.scan_workspace(
             store, self._run._replace(has_budget=False), scan_options
         )
         if idleness and idle_since is not None and idleness.since == idle_since:
@@ -262,7 +262,7 @@ class ChangeTracker:
         with working_on(store := self._store.another(), "look for changes"):
             run = store.load(self._run.id)
             edits = run_recording.edits_so_far(store, run)
-            run_recording.hold(store, run, edits)
+            run_recording.retain_objects(store, run, edits)
         return Changes(store, run, edits, spares_yours=True)
 
     def finish(self, *, tells: bool = True) -> list[str]:

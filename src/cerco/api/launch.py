@@ -96,7 +96,7 @@ class Launch:
         self._enforced = enforced
         self._broker = broker = self._git_broker(enforced)
         network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
-        extras = LaunchOptions(
+        launch_options = LaunchOptions(
             self._receive,
             observation=self._observation(),
             on_held=self._events.note_held,
@@ -106,10 +106,12 @@ class Launch:
             if enforced.network or options.mode != "enforce":
                 self._networking = self._new_networking(network, logins)
                 undo.callback(self._networking.close)
-                extras = self._networking.with_proxy(extras, backend.proxy_ports)
-            files = {**extras.files, **options.files, **(broker.files() if broker else {})}
-            extras = extras._replace(files=files)
-            self.instance = plan.launch(name, terminal=options.has_terminal, extras=extras)
+                launch_options = self._networking.with_proxy(launch_options, backend.proxy_ports)
+            files = {**launch_options.files, **options.files, **(broker.files() if broker else {})}
+            launch_options = launch_options._replace(files=files)
+            self.instance = plan.launch(
+                name, terminal=options.has_terminal, launch_options=launch_options
+            )
             undo.callback(self.instance.close)
             self._set_up_variables(disk, undo)
             if enforced.display == "private" and plan.coverage["ui.display"].level != "none":

@@ -7,7 +7,7 @@ from cerco.api.approved import ApprovedAccess
 from cerco.api.launch import Launch
 from cerco.core.host.text import quoted
 from cerco.core.policy.network import HostRule, Network, parse_host_rule
-from cerco.core.policy.network_checks import without_login
+from cerco.core.policy.network_checks import with_login_hidden
 from cerco.errors import PolicyError, SandboxError, UsageError
 
 if TYPE_CHECKING:
@@ -82,5 +82,5 @@ def _rules(hosts: Sequence[str], name: str) -> tuple[HostRule, ...]:
         try:
             rules.append(parse_host_rule(host, f"network.{name}", _SOURCE))
         except ValueError as error:
-            raise UsageError(f"cannot {name} {quoted(without_login(host))}: {error}.") from None
+            raise UsageError(f"cannot {name} {quoted(with_login_hidden(host))}: {error}.") from None
     return tuple(rules)

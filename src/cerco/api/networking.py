@@ -75,15 +75,15 @@ class Networking:
         """If so, `connect` succeeds wherever it leads, and a refusal comes from the proxy."""
         return self._mode != "enforce" or (self._ask is not None and self._has_own_network)
 
-    def with_proxy(self, extras: LaunchOptions, ports: Sequence[int]) -> LaunchOptions:
+    def with_proxy(self, launch_options: LaunchOptions, ports: Sequence[int]) -> LaunchOptions:
         """Adds the proxy's files and port. On the host, it takes the first free of `ports`."""
         if self._proxy:
             port = None if self._has_own_network else self._proxy.listen_on_host(ports)
             is_open = self._mode == "permissive" and not self._has_own_network
-            extras = extras._replace(
+            launch_options = launch_options._replace(
                 files=self._proxy.files, proxy_port=port, opens_network=is_open
             )
-        return extras
+        return launch_options
 
     def attach(self, instance: Instance, opened: Sequence[int] = ()) -> dict[str, str]:
         """Returns the variables that lead programs to the proxy. `opened` has the sockets of

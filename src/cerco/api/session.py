@@ -206,9 +206,9 @@ class Session:
         return None if is_wanted and is_writable else False
 
     def _was_small_last_time(self) -> bool:
-        from cerco.undo.scan_cache import LARGE_MEMORY, size_of_scan_cache
+        from cerco.undo.scan_cache import LARGE_CACHE, size_of_scan_cache
 
-        return 0 < size_of_scan_cache(self._host.state_folder, self._workspace) <= LARGE_MEMORY
+        return 0 < size_of_scan_cache(self._host.state_folder, self._workspace) <= LARGE_CACHE
 
     def _begin_review(self, policy: Perimeter) -> Overlay | None:
         folders = self._track_changes(policy, False).overlay

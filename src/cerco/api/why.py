@@ -19,8 +19,8 @@ from cerco.core.policy.agents import is_unneeded
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.perimeter import Perimeter
 from cerco.learn.summary import gathered
+from cerco.requests.assessment import LONGEST_TARGET, assess, request_for
 from cerco.requests.grant import Operation
-from cerco.requests.judge import LONGEST_TARGET, judge, request_for
 from cerco.requests.replies import Replies
 from cerco.requests.wire import Reply
 
@@ -176,7 +176,7 @@ def _by_denial(
     """Explains a denial, or returns None if the access has been granted since."""
     advice = _FINAL
     if request := request_for(denial, members, perimeter, disk):
-        outcome = judge(perimeter, *request).outcome
+        outcome = assess(perimeter, *request).outcome
         if outcome == "allowed" and not denial.is_from_guard and denial.kind != "socket":
             return None
         advice = _how_to_ask(*request) if outcome == "askable" else _FINAL

@@ -61,7 +61,7 @@ def _take(store: CheckpointStore, run: RunRecord, *, is_whole: bool) -> points.P
         "taking a checkpoint", busy_since, run.max_size if is_whole else None
     )
     looking = run._replace(has_budget=run.has_budget and not is_whole)
-    root, left_out = run_recording.look(store, looking, scan_options)
+    root, left_out = run_recording.scan_workspace(store, looking, scan_options)
     tree = name_of_tree(root)
     if run.is_by_hand:
         store.save(run._replace(state="finished", ended=run.started, tree=tree, last_tree=tree))

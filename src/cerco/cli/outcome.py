@@ -10,7 +10,7 @@ from cerco.api.status import Outcome
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.text import say
-from cerco.core.policy.loader.workspace import given
+from cerco.core.policy.loader.workspace import checked_path
 
 # These are the statuses after SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
@@ -21,7 +21,7 @@ def report_path(named: str | None) -> str | None:
         return None
     from cerco.learn.report import check_report_path
 
-    folder, name = fs.path.split(given(named))
+    folder, name = fs.path.split(checked_path(named))
     path = fs.path.join(real_path(folder), name)
     check_report_path(path)
     return path

@@ -11,7 +11,7 @@ from cerco.core.host.light_typing import TYPE_CHECKING, Any
 from cerco.core.host.paths import as_written, is_within
 from cerco.core.host.text import did_you_mean, printable, quoted
 from cerco.core.policy.loader.resolve import load_perimeter
-from cerco.core.policy.loader.workspace import current_folder, given, resolve_workspace
+from cerco.core.policy.loader.workspace import checked_path, current_folder, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.settings import REGISTRIES, Settings, Source, parse_duration
@@ -206,7 +206,7 @@ def path_meanings(path: str, workspace: str) -> list[str]:
     """
     if not path:
         raise UsageError('a path cannot be empty. The current folder is ".".')
-    if given(path).startswith(("/", "~/")) or path == "~":
+    if checked_path(path).startswith(("/", "~/")) or path == "~":
         return [path]
     here = current_folder()
     if here == workspace:

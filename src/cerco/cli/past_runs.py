@@ -134,7 +134,7 @@ def choose(arguments: argparse.Namespace, verb: str) -> ChosenRun:
         elif edits is None:
             edits = run_recording.edits_so_far(store, run)
         if run.state == "running":
-            run_recording.hold(store, run, edits)
+            run_recording.retain_objects(store, run, edits)
     return ChosenRun(store, run, edits, paths)
 
 
@@ -163,7 +163,7 @@ def _since_point(
         for edit in run_recording.edits_since(store, run, point.name)
         if edit.after or not (is_in_git(edit.path) and edit.path.endswith(b".lock"))
     )
-    run_recording.hold(store, run, edits)
+    run_recording.retain_objects(store, run, edits)
     is_original = bool(edits) and run_recording.is_as_safe_as_the_start(store, run, point.name)
     return ChosenRun(store, run._replace(is_original=is_original, ended=now), edits, paths, point)
 

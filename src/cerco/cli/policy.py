@@ -11,7 +11,7 @@ from cerco.core import coverage
 from cerco.core.backend import RuledOutError
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import as_written
-from cerco.core.policy.limits import in_force, shown_limit
+from cerco.core.policy.limits import limits_in_force, shown_limit
 from cerco.core.policy.perimeter import Perimeter
 
 
@@ -109,7 +109,7 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         "env": sorted(perimeter.env),
         "timeout": perimeter.timeout,
         "limits": perimeter.limits,
-        "limits_in_force": in_force(perimeter),
+        "limits_in_force": limits_in_force(perimeter),
         "deny_exec": list(perimeter.deny_exec),
         "devices": [rule.path for rule in perimeter.devices],
         "display": perimeter.display,
@@ -138,7 +138,7 @@ def _show_settings(perimeter: Perimeter) -> None:
     timeout = f"{perimeter.timeout:g} s" if perimeter.timeout else "none"
     limits = (
         f"{name} {shown_limit(name, value)}{'' if name in perimeter.limits else ' (default)'}"
-        for name, value in in_force(perimeter).items()
+        for name, value in limits_in_force(perimeter).items()
     )
     optional = [
         ("Limits", ", ".join(limits)),

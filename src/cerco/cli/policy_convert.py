@@ -12,7 +12,7 @@ from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
-from cerco.core.policy.loader.sources import gather
+from cerco.core.policy.loader.sources import gather_sources
 from cerco.core.policy.loader.trust import TrustStore
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.errors import PolicyError, UsageError
@@ -90,7 +90,7 @@ def _export(arguments: argparse.Namespace) -> None:
         raise UsageError("--command is empty. Give the line that MXC is to run, or leave it out.")
     (perimeter, disk), host = perimeter_of(arguments), Host.current()
     trust = TrustStore(perimeter.workspace, host, disk)
-    sources = gather(perimeter.workspace, arguments.policy, host, disk, trust)
+    sources = gather_sources(perimeter.workspace, arguments.policy, host, disk, trust)
     written = [source.settings for source in sources]
     config, findings = export_policy(perimeter, written, arguments.command, host, disk)
     text = json.dumps(config, indent=2) + "\n"

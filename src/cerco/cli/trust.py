@@ -20,7 +20,7 @@ from cerco.core.policy.loader.desktop import HOST_EXPOSURE
 from cerco.core.policy.loader.network import written_network
 from cerco.core.policy.loader.policy_file import read_policy_file
 from cerco.core.policy.loader.resolve import load_perimeter
-from cerco.core.policy.loader.sources import gather, nearest_project
+from cerco.core.policy.loader.sources import gather_sources, nearest_project
 from cerco.core.policy.loader.trust import TrustStore, trust_command
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
@@ -81,7 +81,7 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
         settings=source.settings._replace(write=(), read=(), deny=(), sockets=(), registries=())
     )
     usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
-    in_force = gather(workspace, source, host, disk, store, as_given=True)
+    in_force = gather_sources(workspace, source, host, disk, store, as_given=True)
     printing.line(f"In {as_written(workspace)}, {label} says:")
     printing.table(
         _rows(written, perimeter, usual, in_force, disk) or [("nothing beyond the default policy",)]

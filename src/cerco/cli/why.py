@@ -13,7 +13,7 @@ from cerco.cli.request import exchange
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.text import quoted
-from cerco.core.policy.loader.workspace import absolute, given
+from cerco.core.policy.loader.workspace import absolute, checked_path
 from cerco.errors import SandboxError, UsageError
 from cerco.learn.complaints import complaints_in
 from cerco.requests import wire
@@ -97,7 +97,7 @@ def _end_of(name: str) -> str:
 
 def _real(name: str) -> str:
     """Returns the absolute path, with links followed as far as they can be seen from inside."""
-    return real_path(absolute(given(os.path.expanduser(name))))
+    return real_path(absolute(checked_path(os.path.expanduser(name))))
 
 
 def _failed_paths(output: str) -> list[tuple[Operation, str]]:

@@ -17,7 +17,7 @@ from cerco.core.host.text import did_you_mean, native, quoted
 from cerco.core.policy.limits import shown_size
 from cerco.core.policy.loader.git import GitLayout
 from cerco.core.policy.loader.table import TableBuilder
-from cerco.core.policy.presets import in_force
+from cerco.core.policy.presets import presets_in_force
 
 LARGEST_INPUT = 256 << 20  # of one job
 MOST_INPUTS = 100_000
@@ -38,7 +38,9 @@ def is_beneath(name: bytes) -> bool:
 def secret_places() -> list[str]:
     """What the default policy keeps from every sandbox on this machine, as real paths."""
     no_git = GitLayout(None, [], [], [], [])
-    table = TableBuilder(scratch.root(), in_force(set()), [], no_git, Host.current(), Disk())
+    table = TableBuilder(
+        scratch.root(), presets_in_force(set()), [], no_git, Host.current(), Disk()
+    )
     stores = [rule.path for rule in table.build([]) if rule.name in ("credentials", "state")]
     return [*stores, "/proc", scratch.root()]
 

@@ -235,7 +235,7 @@ class Plan(Protocol):
     def describe(self) -> list[tuple[str, str]]:
         """Each step, as an action and what it applies to."""
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance: ...
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance: ...
 
 
 class Compiler(Protocol):

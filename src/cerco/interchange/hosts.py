@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from cerco.core.policy.network import parse_host_rule
-from cerco.core.policy.network_checks import without_login
+from cerco.core.policy.network_checks import with_login_hidden
 from cerco.errors import PolicyError
 from cerco.interchange.draft import ImportedPolicy
 
@@ -38,7 +38,7 @@ class HostRules:
         try:
             rule = parse_host_rule(text)
         except ValueError as error:
-            self._draft.lose(key, f"left out ({error})", without_login(text))
+            self._draft.lose(key, f"left out ({error})", with_login_hidden(text))
             return
         if rule.port is None:
             self._draft.note(key, WEB_PORTS_ONLY, text)
@@ -48,7 +48,7 @@ class HostRules:
         try:
             parse_host_rule(text)
         except ValueError as error:
-            self.close(key, f"a policy cannot deny it ({error})", without_login(text))
+            self.close(key, f"a policy cannot deny it ({error})", with_login_hidden(text))
         else:
             self.deny(text)
 

@@ -10,7 +10,7 @@ from cerco.core.policy.loader import access
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Explain, Explained, RequestAccess, Requested
-from cerco.requests.judge import judge
+from cerco.requests.assessment import assess
 from cerco.requests.replies import CARRY_ON, reply_for
 
 _POLL_SECONDS = 0.1
@@ -59,7 +59,7 @@ async def _submit(box: Box, asked: RequestAccess) -> Request | None:
         # Raises for a mistyped host. A refusal would tell the model to give up.
         access.explain(operation, target, perimeter, Disk())
     # The request handler does not count an approval that waits for the next command.
-    if judge(perimeter, operation, target).outcome == "allowed":
+    if assess(perimeter, operation, target).outcome == "allowed":
         return None
     request = await anyio.to_thread.run_sync(
         box.control.request_handler().submit, operation, target, why

@@ -15,7 +15,7 @@ from cerco.learn.complaints import complaints_in
 from cerco.learn.suggest import is_caching_bytecode
 from cerco.learn.summary import gathered
 from cerco.mcp.shapes import Ask, ShownDenial
-from cerco.requests.judge import LONGEST_TARGET, judge, request_for
+from cerco.requests.assessment import LONGEST_TARGET, assess, request_for
 
 MOST_SHOWN = 10
 _FINAL = "Carry on without it, or tell the user. Do not try to work around it."
@@ -109,10 +109,10 @@ def _remedy(
 ) -> tuple[Ask | None, str]:
     if request := request_for(denial, members, perimeter, disk):
         ask = Ask(*request)
-        judgement = judge(perimeter, ask.operation, ask.target)
-        if judgement.outcome == "refused":
+        assessment = assess(perimeter, ask.operation, ask.target)
+        if assessment.outcome == "refused":
             return None, f"No approval can grant this. {_FINAL}"
-        if judgement.outcome == "askable":
+        if assessment.outcome == "askable":
             call = {"operation": ask.operation, "target": ask.target, "why": "<your reason>"}
             words = json.dumps(call, ensure_ascii=False)
             return ask, f"If the task needs it, call request_access with {words}."

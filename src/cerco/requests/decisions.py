@@ -11,8 +11,8 @@ from cerco.core.host.paths import abbreviate
 from cerco.core.host.text import printable, quoted
 from cerco.errors import CercoError, PolicyError
 from cerco.requests import places
+from cerco.requests.assessment import has_moved
 from cerco.requests.grant import Scope
-from cerco.requests.judge import has_moved
 from cerco.requests.request import Request
 from cerco.requests.store import RequestStore
 

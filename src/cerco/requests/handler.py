@@ -16,8 +16,8 @@ from cerco.core.policy.network import WEB_PORTS
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, SandboxError
 from cerco.requests import decisions, intake, wire
+from cerco.requests.assessment import Assessment, assess
 from cerco.requests.grant import SCOPES, Grant, Operation
-from cerco.requests.judge import Judgement, judge
 from cerco.requests.notifying import Notifier
 from cerco.requests.places import LivenessLock
 from cerco.requests.replies import CARRY_ON, Replies, reply_for
@@ -86,20 +86,20 @@ class RequestHandler:
         if (message := wire.decode(line)) is None:
             return
         try:
-            judgement = self._judge(message.operation, message.target)
+            assessment = self._judge(message.operation, message.target)
             with self._lock:
-                self._replies.send(message.token, self._take_in(message, judgement))
+                self._replies.send(message.token, self._take_in(message, assessment))
         except (CercoError, OSError, UnicodeError) as error:
             words = f"the request was not stored: {str(error).rstrip('.')}. {CARRY_ON}"
             self._error_replies.send(message.token, Reply("no", words))
 
     def submit(self, operation: Operation, target: str, why: str) -> Request | None:
         """Stores a request that the host makes for the agent. Returns None if none is needed."""
-        judgement = self._judge(operation, target)
-        if judgement.outcome == "allowed":
+        assessment = self._judge(operation, target)
+        if assessment.outcome == "allowed":
             return None
         with self._lock:
-            request = self._submit_asked(operation, target, why, judgement)
+            request = self._submit_asked(operation, target, why, assessment)
             return self._as_acted_on(request)._replace(asked_as=target)
 
     def look_up(self, identifier: str) -> Request | None:
@@ -113,36 +113,36 @@ class RequestHandler:
         """An answer counts as pending until this sandbox has acted on it."""
         return request._replace(status="pending") if request.id in self._open else request
 
-    def _judge(self, operation: Operation, target: str) -> Judgement:
+    def _judge(self, operation: Operation, target: str) -> Assessment:
         with self._lock:
             self._rate.take()
         os.fsencode(target)  # it raises UnicodeError for a name that could not be stored
-        return judge(self._context.perimeter(), operation, target)
+        return assess(self._context.perimeter(), operation, target)
 
-    def _take_in(self, message: wire.RequestMessage, judgement: Judgement) -> Reply:
-        if judgement.outcome == "allowed":
+    def _take_in(self, message: wire.RequestMessage, assessment: Assessment) -> Reply:
+        if assessment.outcome == "allowed":
             words = f"already allowed: {message.operation} {as_written(message.target)}"
-            return Reply("yes", f"{words}, but {judgement.reason}" if judgement.reason else words)
-        request = self._submit_asked(message.operation, message.target, message.why, judgement)
+            return Reply("yes", f"{words}, but {assessment.reason}" if assessment.reason else words)
+        request = self._submit_asked(message.operation, message.target, message.why, assessment)
         request = request._replace(asked_as=message.target)
         if waiting := self._open.get(request.id):
             waiting.tokens.append(message.token)
         return reply_for(self._as_acted_on(request))
 
     def _submit_asked(
-        self, operation: Operation, asked: str, why: str, judgement: Judgement
+        self, operation: Operation, asked: str, why: str, assessment: Assessment
     ) -> Request:
         """An agent usually asks for a host just after it was blocked, which has left a request
         already. The person should see one request, with the agent's reason."""
         blocked = []
-        is_host = operation == "connect" and not judgement.target.startswith("/")
-        if is_host and judgement.outcome == "askable":
+        is_host = operation == "connect" and not assessment.target.startswith("/")
+        if is_host and assessment.outcome == "askable":
             blocked = [each.request for each in self._open.values() if each.request.is_automatic]
         for earlier in reversed(blocked):
-            if _covers(judgement.target, earlier.target):
-                judgement = judgement._replace(target=earlier.target, warnings=earlier.warnings)
+            if _covers(assessment.target, earlier.target):
+                assessment = assessment._replace(target=earlier.target, warnings=earlier.warnings)
                 break
-        request = self._submit(operation, asked, why or "no reason was given", judgement)
+        request = self._submit(operation, asked, why or "no reason was given", assessment)
         store = self._opened_store()
         for earlier in blocked:
             # A blocked look-up gave no port, and now the agent has named one.
@@ -159,25 +159,25 @@ class RequestHandler:
             if target in self._blocked or len(self._blocked) >= _MOST_BLOCKED:
                 return
             self._blocked_rate.take()
-            judgement = judge(self._context.perimeter(), "connect", target)
+            assessment = assess(self._context.perimeter(), "connect", target)
             is_asked_for = any(
-                _covers(each.request.target, judgement.target)
-                or _host_of(each.request.target) == judgement.target
+                _covers(each.request.target, assessment.target)
+                or _host_of(each.request.target) == assessment.target
                 for each in self._open.values()
             )
-            if judgement.outcome == "askable" and not is_asked_for:
-                self._submit("connect", target, "", judgement)
+            if assessment.outcome == "askable" and not is_asked_for:
+                self._submit("connect", target, "", assessment)
             self._blocked.add(target)
 
     def ask(self, target: str) -> bool:
         """Whether a blocked connection to HOST:PORT may go ahead. Waits for the answer."""
         try:
-            judgement = judge(self._context.perimeter(), "connect", target)
-            if judgement.outcome != "askable":
-                return judgement.outcome == "allowed"
+            assessment = assess(self._context.perimeter(), "connect", target)
+            if assessment.outcome != "askable":
+                return assessment.outcome == "allowed"
             with self._lock:
                 self._rate.take()
-                request = self._submit("connect", target, _HOLDING, judgement)
+                request = self._submit("connect", target, _HOLDING, assessment)
                 if (waiting := self._open.get(request.id)) is None:
                     return False
                 waiting.connections += 1
@@ -208,15 +208,17 @@ class RequestHandler:
             self._store = store
         return self._store
 
-    def _submit(self, operation: Operation, asked: str, why: str, judgement: Judgement) -> Request:
+    def _submit(
+        self, operation: Operation, asked: str, why: str, assessment: Assessment
+    ) -> Request:
         context, now, store = self._context, time.time(), self._opened_store()
         draft = Request(
             id="",
             operation=operation,
-            target=judgement.target,
+            target=assessment.target,
             why=printable(why[: wire.LONGEST_WHY]),
             asked_as=asked,
-            warnings=judgement.warnings,
+            warnings=assessment.warnings,
             workspace=context.workspace,
             run=context.run,
             agent=context.agent,
@@ -226,8 +228,8 @@ class RequestHandler:
             created=now,
             expires=now + intake.PENDING_SECONDS,
         )
-        if judgement.outcome == "refused":
-            draft = draft._replace(status="refused", decided_by="cerco", note=judgement.reason)
+        if assessment.outcome == "refused":
+            draft = draft._replace(status="refused", decided_by="cerco", note=assessment.reason)
         request = intake.submit(store, draft, self._record_request)
         if request.status != "pending":
             return request
@@ -323,7 +325,7 @@ class RequestHandler:
             return store.put(request._replace(effect=effect, note=note))
 
     def _apply(self, grant: Grant, *, is_awaited: bool) -> tuple[Effect, str]:
-        now = judge(self._context.perimeter(), grant.operation, grant.target)
+        now = assess(self._context.perimeter(), grant.operation, grant.target)
         if now.target != grant.target:
             return "never", "its path has become a link"
         if now.outcome == "refused":

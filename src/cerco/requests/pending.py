@@ -20,7 +20,7 @@ def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
     marker = places.marker(host, workspace)
     if not fs.access(marker, os.F_OK):
         return []
-    from cerco.requests.judge import has_moved
+    from cerco.requests.assessment import has_moved
     from cerco.requests.store import RequestStore
 
     grants, is_needed = [], False

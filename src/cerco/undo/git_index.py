@@ -59,7 +59,7 @@ def staged_in(data: bytes) -> bytes | None:
         with contextlib.suppress(ValueError, IndexError):
             staged, end = bytearray(), _FIRST_ENTRY
             for name, start, end in index_entries(data, hash_length):
-                staged += IndexEntry(name, data[start:end], hash_length, is_padded=True).staged
+                staged += index_marks.staged_part(data[start:end], hash_length) + name + b"\0"
             for signature, content in _extensions(data, end, hash_length).items():
                 if signature not in _CACHES:
                     staged += signature + digest_of(content)

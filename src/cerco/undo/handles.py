@@ -219,7 +219,7 @@ class Checkpoint:
             else:
                 trees = tree_named(self._tree), tree_named(run.last_tree)
                 edits = compare(store.objects, *trees, run).edits
-            run_recording.hold(store, run, edits)
+            run_recording.retain_objects(store, run, edits)
             is_original = bool(edits) and run_recording.is_as_safe_as_the_start(
                 store, run, self._tree
             )

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 
 from cerco.core.host import fs
-from cerco.undo.scan_cache import LARGE_MEMORY, ScanCache, load_scan_cache
+from cerco.undo.scan_cache import LARGE_CACHE, ScanCache, load_scan_cache
 from cerco.undo.store import CheckpointStore
 
 
@@ -68,5 +68,5 @@ class ParallelCheck:
         """Identifies the present scan cache, or returns None if that is not large."""
         with contextlib.suppress(OSError):
             status = fs.stat(f"{store.folder}/memory")
-            return (status.st_ino, status.st_ctime_ns) if status.st_size > LARGE_MEMORY else None
+            return (status.st_ino, status.st_ctime_ns) if status.st_size > LARGE_CACHE else None
         return None

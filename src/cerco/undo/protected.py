@@ -19,7 +19,7 @@ from cerco.core.judge.inputs import (
     DiskTree,
     RecordedScope,
     own_configs,
-    read_person,
+    read_user_settings,
 )
 from cerco.core.judge.inventory import Item, inventory
 from cerco.core.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
@@ -132,7 +132,7 @@ class EditJudge:
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
-        person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
+        person = read_user_settings(own_configs(host), host.folders.home, DiskTree(), startup)
         self.records.person = person._replace(places=SearchedFolders([self._workspace], own))
         self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 

@@ -51,7 +51,7 @@ def boundary_of(store: CheckpointStore, run: RunRecord) -> Boundary:
     return Boundary(store.workspace, run.boundary)
 
 
-def look(
+def scan_workspace(
     store: CheckpointStore, run: RunRecord, options: ScanOptions, base: str = ""
 ) -> ScanResult:
     """Scans the workspace, to compare it with the tree `base`, or else with the run's first."""
@@ -65,7 +65,7 @@ def look(
 def edits_since(store: CheckpointStore, run: RunRecord, tree: str) -> Edits:
     """Returns the edits that lead from one of the run's trees to the workspace as it is now."""
     options = ScanOptions("looking for changes", run.started)
-    now = look(store, run, options, tree).root
+    now = scan_workspace(store, run, options, tree).root
     return compare(store.objects, tree_named(tree), now, run).edits
 
 
@@ -80,7 +80,7 @@ def edits_so_far(store: CheckpointStore, run: RunRecord) -> Edits:
     return waiting(store, run, edits)
 
 
-def hold(store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]) -> None:
+def retain_objects(store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]) -> None:
     """Keep what these edits refer to in the store, for as long as the run."""
     if store.objects.elsewhere or (run.state != "running" and not run.last_tree):
         return  # there is no room, or the record holds them itself
@@ -93,7 +93,7 @@ def has_worked_since(store: CheckpointStore, run: RunRecord, moment: int) -> boo
     start, end = (idle_periods(store, run.id) or [(0, 0)])[-1]
     if end == OPEN_ENDED and start < moment:
         return False
-    look(store, run, ScanOptions("looking for changes", run.started))
+    scan_workspace(store, run, ScanOptions("looking for changes", run.started))
     cache = load_scan_cache(store)
     times = (CachedFolder._make(folder).ctime or OPEN_ENDED for folder in cache.folders.values())
     return max(cache.newest, *times) > moment
@@ -132,7 +132,7 @@ def _read_overlay_somehow(store: CheckpointStore, run: RunRecord) -> Edits:
 
 def take_point(store: CheckpointStore, run: RunRecord, previous: str) -> str:
     """Takes a restore point if anything differs from `previous`. Returns the present tree."""
-    root = look(store, run, ScanOptions("")).root
+    root = scan_workspace(store, run, ScanOptions("")).root
     edits = compare(store.objects, tree_named(previous), root, run).edits
     if not edits:
         return name_of_tree(root)
@@ -187,7 +187,7 @@ def conclude(
 def _compare_with_the_start(
     store: CheckpointStore, run: RunRecord, busy_since: int
 ) -> tuple[RunRecord, Edits]:
-    root = look(store, run, ScanOptions("looking for changes", busy_since)).root
+    root = scan_workspace(store, run, ScanOptions("looking for changes", busy_since)).root
     edits, gone, unrecorded = compare(store.objects, tree_named(run.tree), root, run)
     lost = [path for path, entry in gone.items() if entry == TOO_LARGE]
     remade = [p for p, entry in gone.items() if entry == REMAKEABLE and not is_only_a_cache(p)]

@@ -24,7 +24,7 @@ access_of = attrgetter("st_mode", "st_uid", "st_gid")
 TICK = 20_000_000
 
 # A cache of this size has about 1,500 paths, which take as long to check as a fork does.
-LARGE_MEMORY = 100_000
+LARGE_CACHE = 100_000
 # A cache of another layout is ignored.
 _LAYOUT = (3, sys.hexversion)
 _DIGEST = 32

@@ -36,7 +36,12 @@ Prefix = Callable[[ProfileParameters, str], list[str]]
 
 class SupervisedInstance(RemoteInstance):
     def __init__(
-        self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: LaunchOptions
+        self,
+        perimeter: Perimeter,
+        run: str,
+        prefix: Prefix,
+        terminal: bool,
+        launch_options: LaunchOptions,
     ) -> None:
         self.tag = f"cerco.{os.urandom(12).hex()}"
         self.files_folder = self.files_on_host = run_setup.host_folder(perimeter, run)
@@ -48,7 +53,7 @@ class SupervisedInstance(RemoteInstance):
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended
-        self._parameters = ProfileParameters(tmpdir, self.files_folder, extras.proxy_port)
+        self._parameters = ProfileParameters(tmpdir, self.files_folder, launch_options.proxy_port)
         self._prefix, self._limits = prefix, perimeter.limits
         self._numbers = itertools.count(1)
         self._terminal_path: str | None = None
@@ -58,7 +63,7 @@ class SupervisedInstance(RemoteInstance):
         orders = wire.Orders(os.getpid(), self.tag, folders, tmpdir, dict(self._limits))
         self._supervisor = SupervisorClient(orders)
         try:
-            self._set_up(perimeter, terminal, extras)
+            self._set_up(perimeter, terminal, launch_options)
         except BaseException as error:
             complaint = self._supervisor.close()
             self.closing.close()
@@ -67,15 +72,18 @@ class SupervisedInstance(RemoteInstance):
                 raise SandboxError(f"the sandbox could not start: {cause}") from None
             raise
 
-    def _set_up(self, perimeter: Perimeter, terminal: bool, extras: LaunchOptions) -> None:
+    def _set_up(self, perimeter: Perimeter, terminal: bool, launch_options: LaunchOptions) -> None:
         os.mkdir(self._parameters.tmpdir, 0o700)
         run_setup.prepare_cache(perimeter)
         home = PrivateHome(perimeter, has_mounts=False)
         self.closing.callback(home.close)
         home.prepare()
-        _share(self.files_on_host, {**extras.files, run_setup.LAUNCHER_NAME: run_setup.launcher()})
+        _share(
+            self.files_on_host,
+            {**launch_options.files, run_setup.LAUNCHER_NAME: run_setup.launcher()},
+        )
         pipe = os.open(f"{self.files_on_host}/{FIFO}", os.O_RDWR)
-        self.closing.callback(LineReader(pipe, LONGEST_LINE, extras.on_request).close)
+        self.closing.callback(LineReader(pipe, LONGEST_LINE, launch_options.on_request).close)
         if terminal:
             self.terminal, slave = os.openpty()
             self._terminal_path = os.ttyname(slave)

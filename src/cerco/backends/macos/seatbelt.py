@@ -55,10 +55,10 @@ class SeatbeltPlan(NamedTuple):
         limits = described_limits(self.perimeter._replace(display="none"))
         return [*sbpl.describe(statements), *limits]
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance:
         examine()
         assert sys.platform != "win32"
-        observation = extras.observation
+        observation = launch_options.observation
         if observation and observation.policy.rules is not self.perimeter.rules:
             raise BackendError(
                 "the seatbelt backend has no permissive mode, as the system log would not show "
@@ -66,7 +66,9 @@ class SeatbeltPlan(NamedTuple):
             )
         from cerco.backends.macos.instance import SupervisedInstance
 
-        instance = SupervisedInstance(self.perimeter, run, self.command_prefix, terminal, extras)
+        instance = SupervisedInstance(
+            self.perimeter, run, self.command_prefix, terminal, launch_options
+        )
         try:
             if observation:
                 from cerco.backends.macos.watching import watch

@@ -67,7 +67,7 @@ class MicrovmPlan(NamedTuple):
         start = ("start", f"QEMU's microvm: {machine}")
         return [*self.outer.describe(), start, *((f"guest {verb}", what) for verb, what in guest)]
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance:
         if sys.platform != "linux":
             raise UnavailableError("the microvm backend needs Linux", "Use another backend.")
         from cerco.backends.microvm import initramfs, orders
@@ -79,9 +79,9 @@ class MicrovmPlan(NamedTuple):
             raise BackendError("the guest's kernel was changed just now. Try again.")
         per_boot = initramfs.for_sandbox(orders.for_guest(self.perimeter, self.layout))
         # With --ask, only what comes to the proxy is asked about.
-        quiet = extras._replace(observation=None)
+        quiet = launch_options._replace(observation=None)
         with contextlib.ExitStack() as undo:
-            outer = self.outer.launch(run, terminal=False, extras=quiet)
+            outer = self.outer.launch(run, terminal=False, launch_options=quiet)
             undo.callback(outer.close)
             machine = VirtualMachine(outer, program, self.image, self.size, per_boot)
             env = environment(self.perimeter, run, "", outer.files_folder)

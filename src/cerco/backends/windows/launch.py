@@ -37,17 +37,17 @@ _PRIVATE_CACHE = re.compile(r"/cerco/[0-9a-f]{32}$")
 _WORTH_A_WORD = 12  # folders to rewrite
 
 
-def launch(plan: WindowsLayout, run: str, extras: LaunchOptions) -> WindowsInstance:
+def launch(plan: WindowsLayout, run: str, launch_options: LaunchOptions) -> WindowsInstance:
     account = load_account() if plan.kind == "windows-account" else None
     if plan.kind == "appcontainer":
         containers.require_containers()
-    if account and extras.proxy_port and extras.proxy_port not in PROXY_PORTS:
+    if account and launch_options.proxy_port and launch_options.proxy_port not in PROXY_PORTS:
         raise BackendError(
-            f"the firewall does not open port {extras.proxy_port}, where the proxy is."
+            f"the firewall does not open port {launch_options.proxy_port}, where the proxy is."
         )
     try:
         with contextlib.ExitStack() as held:
-            return _launch(plan, run, extras, account, held)
+            return _launch(plan, run, launch_options, account, held)
     except OSError as error:
         raise BackendError(
             f"the {plan.kind} backend could not start: {printable(error.strerror or str(error))}. "
@@ -58,7 +58,7 @@ def launch(plan: WindowsLayout, run: str, extras: LaunchOptions) -> WindowsInsta
 def _launch(
     plan: WindowsLayout,
     run: str,
-    extras: LaunchOptions,
+    launch_options: LaunchOptions,
     account: DedicatedAccount | None,
     held: contextlib.ExitStack,
 ) -> WindowsInstance:
@@ -87,8 +87,8 @@ def _launch(
             _move_seals(journal, [claim, *running])
         held.callback(state.remove_run, run)
         held.enter_context(state.lease(run, claim))
-        run_files.write(folder, plan.perimeter, extras.files)
-        held.callback(Mailbox(f"{folder}/shared", extras.on_request).close)
+        run_files.write(folder, plan.perimeter, launch_options.files)
+        held.callback(Mailbox(f"{folder}/shared", launch_options.on_request).close)
         _make(journal, [*named, *entries])
 
     starter = _starter_for(plan, account, folder, own)

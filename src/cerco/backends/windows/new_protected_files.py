@@ -14,7 +14,13 @@ from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.judge.git_history import note_tips
-from cerco.core.judge.inputs import DiskTree, RecordedScope, in_any_case, own_configs, read_person
+from cerco.core.judge.inputs import (
+    DiskTree,
+    RecordedScope,
+    in_any_case,
+    own_configs,
+    read_user_settings,
+)
 from cerco.core.judge.inventory import Item, inventory
 from cerco.core.judge.places import is_git_folder
 from cerco.core.judge.verdict import Version, verdict
@@ -99,7 +105,7 @@ class NewProtectedFiles:
     def _inventory(self, tree: DiskTree, *, is_busy: bool) -> list[tuple[Item, Version]]:
         """Lists the judged files that a command can write, but no index: only Linux reads those."""
         perimeter, host = self._perimeter, Host.current()
-        person = self._records.person = read_person(own_configs(host), perimeter.home, tree)[0]
+        person = self._records.person = read_user_settings(own_configs(host), perimeter.home, tree)
         items = {
             item.path: item
             for folder in self._sites(tree)

@@ -19,12 +19,12 @@ _MOST_SIDS = 1000
 
 
 class WindowsPlan(WindowsLayout):
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance:
         require_windows(self.kind)
-        refuse_observing(self.kind, extras)
+        refuse_observing(self.kind, launch_options)
         from cerco.backends.windows.launch import launch
 
-        return launch(self, run, extras)
+        return launch(self, run, launch_options)
 
 
 def require_windows(backend: str) -> None:
@@ -32,8 +32,10 @@ def require_windows(backend: str) -> None:
         raise UnavailableError(f"the {backend} backend needs Windows", "Leave out --backend.")
 
 
-def refuse_observing(backend: str, extras: LaunchOptions) -> None:
-    if extras.opens_network or (extras.observation and extras.observation.watches_files):
+def refuse_observing(backend: str, launch_options: LaunchOptions) -> None:
+    if launch_options.opens_network or (
+        launch_options.observation and launch_options.observation.watches_files
+    ):
         raise BackendError(
             f"the {backend} backend cannot watch what a command does, which the learn and "
             "permissive modes need. Use --mode enforce; `cerco explain` judges a single access."

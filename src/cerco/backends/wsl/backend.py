@@ -50,7 +50,7 @@ class WslPlan(NamedTuple):
             steps.append(("relay", "one port inside, to the proxy on Windows"))
         return steps
 
-    def order(self, extras: LaunchOptions) -> dict[str, Any]:
+    def order(self, launch_options: LaunchOptions) -> dict[str, Any]:
         """The first message to the distribution."""
         root = self.perimeter.rules.governing("/")
         return {
@@ -62,21 +62,21 @@ class WslPlan(NamedTuple):
             ],
             "limits": dict(self.perimeter.limits),
             "deny_exec": [name for name in self.perimeter.deny_exec if _may_be_linux(name)],
-            "files": {name: content.hex() for name, content in extras.files.items()},
-            "proxy_port": extras.proxy_port,
+            "files": {name: content.hex() for name, content in launch_options.files.items()},
+            "proxy_port": launch_options.proxy_port,
         }
 
     def env(self) -> dict[str, str]:
         left_out = {*_WINDOWS_VARIABLES.split()} - {*self.perimeter.set_variables}
         return {name: value for name, value in self.perimeter.env.items() if name not in left_out}
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance:
         require_windows("wsl")
-        refuse_observing("wsl", extras)
+        refuse_observing("wsl", launch_options)
         from cerco.backends.wsl.instance import WslInstance
 
         return WslInstance(
-            distribution.guest_command(), self.order(extras), self.env(), self.coverage
+            distribution.guest_command(), self.order(launch_options), self.env(), self.coverage
         )
 
 

@@ -55,7 +55,7 @@ def other_work_trees(top: str, disk: Disk) -> list[str]:
     named = [
         parent_of(disk.resolve(joined(folder, back)).path)
         for folder in _worktree_folders(data, disk)
-        if (back := first_line(f"{folder}/gitdir"))
+        if (back := read_pointer(f"{folder}/gitdir"))
     ]
     linked = [each for each in named if shared_data(each, disk) == data]
     main = [parent_of(data)] if name_of(data) == ".git" else []
@@ -64,7 +64,7 @@ def other_work_trees(top: str, disk: Disk) -> list[str]:
 
 def pointer_to(git_folder: str, disk: Disk) -> str | None:
     """The `.git` file of the linked worktree that has this git folder, if it points back."""
-    if not (named := first_line(f"{git_folder}/gitdir")):
+    if not (named := read_pointer(f"{git_folder}/gitdir")):
         return None
     pointer = disk.resolve(joined(git_folder, named)).path
     is_linked = (
@@ -90,7 +90,7 @@ def git_folder_of(top: str, disk: Disk) -> str | None:
 
 def data_of(git_folder: str) -> str:
     """The folder with the objects, references and config that this one's work tree uses."""
-    return joined(git_folder, first_line(f"{git_folder}/commondir") or ".")
+    return joined(git_folder, read_pointer(f"{git_folder}/commondir") or ".")
 
 
 def shared_data(top: str, disk: Disk) -> str | None:
@@ -108,8 +108,8 @@ def shared_data(top: str, disk: Disk) -> str | None:
     common = parent_of(parent_of(folder))
     if (
         name_of(parent_of(folder)) == "worktrees"
-        and leads_to(first_line(f"{folder}/gitdir"), f"{top}/.git")
-        and leads_to(first_line(f"{folder}/commondir"), common)
+        and leads_to(read_pointer(f"{folder}/gitdir"), f"{top}/.git")
+        and leads_to(read_pointer(f"{folder}/commondir"), common)
         and disk.entry(f"{common}/HEAD").exists
         and disk.entry(f"{common}/objects").exists
     ):
@@ -123,7 +123,7 @@ def shared_data(top: str, disk: Disk) -> str | None:
 
 
 def _named_by_git_file(top: str, disk: Disk) -> str | None:
-    line = first_line(f"{top}/.git")
+    line = read_pointer(f"{top}/.git")
     if not line.startswith("gitdir: "):
         return None
     return disk.resolve(joined(top, line.removeprefix("gitdir: "))).path
@@ -158,7 +158,8 @@ def refuse_other_share(written: str, folder: str) -> None:
         )
 
 
-def first_line(path: str) -> str:
+def read_pointer(path: str) -> str:
+    """The content of a file such as `.git` or `commondir`, which holds one path. Empty if none."""
     try:
         line = os.fsdecode(read_small(path, 8192)).rstrip("\r\n")
     except OSError:

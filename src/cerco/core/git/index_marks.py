@@ -32,6 +32,7 @@ CE_VALID, CE_EXTENDED, CE_STAGEMASK = 0x8000, 0x4000, 0x3000
 CE_SKIP_WORKTREE = 0x4000  # in the second word of flags
 
 _SIGNATURE = 0xCE5C0001
+_SIGNATURE_BYTES = _SIGNATURE.to_bytes(4)
 _STAT = struct.Struct(">10I")
 _DEVICE, _MODE = 4, 6  # their positions among those ten numbers
 _GITLINK = 0o160000
@@ -73,13 +74,6 @@ class IndexEntry:
     def size(self) -> int:
         """The file's size as git last saw it. It is 0 if git has not, or must look again."""
         return self._stat[-1]
-
-    @property
-    def staged(self) -> bytes:
-        """What a commit would take from it. A mark's flags are left out, as they come and go."""
-        flags = self._flags & (CE_STAGEMASK if self.is_marked else CE_STAGEMASK | CE_VALID)
-        more_flags = 0 if self.is_marked else self._more_flags
-        return struct.pack(">IHH", self.mode, flags, more_flags) + self.blob + self.name + b"\0"
 
     @property
     def has_status(self) -> bool:
@@ -135,6 +129,20 @@ class IndexEntry:
 Editor = Callable[[bytes], Callable[[IndexEntry], None] | None]
 
 
+def staged_part(entry: bytes, hash_length: int) -> bytes:
+    """An entry's mode, blob and flags. A mark's flags are left out, as they come and go.
+
+    It does without an `IndexEntry`, which would triple the time for a whole index.
+    """
+    at = _STAT.size + hash_length
+    flags = entry[at] << 8
+    more_flags = entry[at + 2 : at + 4] if flags & CE_EXTENDED else b"\0\0"
+    if entry.startswith(_SIGNATURE_BYTES, 4 * _DEVICE):
+        flags, more_flags = flags & ~CE_VALID, b"\0\0"
+    kept = (flags & (CE_VALID | CE_STAGEMASK)).to_bytes(2)
+    return entry[4 * _MODE : 4 * _MODE + 4] + entry[_STAT.size : at] + kept + more_flags
+
+
 def indexes_of(path: str, disk: Disk) -> Iterator[tuple[str, bytes]]:
     """Each git folder whose index may list this file, with the name that it would have there."""
     for top in ancestors(path):
@@ -165,7 +173,7 @@ def stop_skipping_in(git_folder: str) -> None:
             entry.stop_skipping()
 
     with contextlib.suppress(OSError), open_folder(git_folder) as folder:
-        if _SIGNATURE.to_bytes(4) in _read("index", folder)[0]:
+        if _SIGNATURE_BYTES in _read("index", folder)[0]:
             edit(git_folder, lambda _: stop_skipping)
 
 

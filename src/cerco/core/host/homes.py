@@ -30,7 +30,7 @@ class KeptHome(NamedTuple):
     machine: str
 
 
-def hold(folder: str, workspace: str) -> tuple[int, bool]:
+def lock_kept_folder(folder: str, workspace: str) -> tuple[int, bool]:
     """Makes it if need be. Returns its lock, and whether that is exclusive or shared."""
     while True:
         make_own_folder(folder, "XDG_STATE_HOME")

@@ -119,10 +119,10 @@ def own_configs(host: Host) -> list[str]:
     return [*usual, *filter(None, map(named_by, named))]
 
 
-def read_person(
+def read_user_settings(
     configs: Sequence[str], home: str, tree: Tree, startup: str = STARTUP_FILES
-) -> tuple[UserSettings, list[str]]:
-    """The person's settings, and every config that was looked for, with the included ones."""
+) -> UserSettings:
+    """The person's settings in these configs, and in those that they include."""
     files = list(configs)
     settings = []
     for path in files:
@@ -130,7 +130,7 @@ def read_person(
         settings += own
         if len(files) < MOST_INCLUDES:
             files += includes_in(own, parent_of(path), home)
-    return UserSettings(home, list(filter(names_files, settings)), startup), files
+    return UserSettings(home, list(filter(names_files, settings)), startup)
 
 
 class RecordedScope:

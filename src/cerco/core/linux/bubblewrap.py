@@ -21,7 +21,7 @@ from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.judged_mounts import for_mounts
 from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.core.linux.ruleset import LandlockRules, probe_abi
-from cerco.core.policy.limits import in_force
+from cerco.core.policy.limits import limits_in_force
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import plan_notes, run_setup
 from cerco.core.posix.home import PrivateHome
@@ -31,7 +31,7 @@ from cerco.errors import BackendError, SandboxError
 if TYPE_CHECKING:
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
-    from cerco.core.linux.mounter import MountError
+    from cerco.core.linux.mount_steps import MountError
     from cerco.core.linux.stores import StoreSlot
     from cerco.core.linux.supervisor import CallHandler
 
@@ -87,13 +87,13 @@ class BubblewrapPlan(NamedTuple):
         mounts += plan_notes.described_limits(self.perimeter)
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> LinuxInstance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> LinuxInstance:
         program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
-        from cerco.core.linux.mounter import MountError
+        from cerco.core.linux.mount_steps import MountError
 
         while True:
             try:
-                return plan._start(program, run, terminal, extras)
+                return plan._start(program, run, terminal, launch_options)
             except SandboxError as error:
                 failed = error if isinstance(error, MountError) else None
                 may_retry = attempts < _MOST_ATTEMPTS
@@ -130,27 +130,27 @@ class BubblewrapPlan(NamedTuple):
         return (rules.above(rule.path) if is_unmounted else rule).level == "write"
 
     def _start(
-        self, program: str, run: str, terminal: bool, extras: LaunchOptions
+        self, program: str, run: str, terminal: bool, launch_options: LaunchOptions
     ) -> LinuxInstance:
-        from cerco.core.linux import early_start, mounter
+        from cerco.core.linux import early_start, mount_steps
         from cerco.core.linux.instance import HostServices, LinuxInstance, Restrictions
 
         try:
             init = early_start.take(program)
         except OSError as error:
             raise SandboxError(f"the sandbox could not start: {error}") from None
-        instance = LinuxInstance(self.perimeter, run, init, extras, terminal=terminal)
+        instance = LinuxInstance(self.perimeter, run, init, launch_options, terminal=terminal)
         live = _LiveMounts(instance, self)
         # The init boots meanwhile, on another core.
         with instance.closing_on_failure():  # type: ignore[has-type, unused-ignore]
             handlers = live.prepare()
-            shared = run_files.write(self.perimeter, run, extras.files)
-            last = mounter.last_steps(self.mounts, shared, seals_proc=self.seals_proc)
+            shared = run_files.write(self.perimeter, run, launch_options.files)
+            last = mount_steps.last_steps(self.mounts, shared, seals_proc=self.seals_proc)
             restrictions = Restrictions(
                 self.landlock_rules(),
                 seccomp.refusals(True, self.abi),
                 self.is_writable,
-                mounts=mounter.steps_for(live.mounts, self.disk) + last,
+                mounts=mount_steps.steps_for(live.mounts, self.disk) + last,
             )
             services = HostServices(self.guarded, self.limiter, live.replaced, handlers)
         instance.set_up(restrictions, services, self.disk)
@@ -274,7 +274,7 @@ class _LiveMounts:
 
     def follow(self, plan: Plan, policy: Perimeter) -> bool:
         """Change the mounts to those of `plan`. Returns False if that takes a new sandbox."""
-        from cerco.core.linux import mounter
+        from cerco.core.linux import mount_steps
 
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
@@ -290,7 +290,7 @@ class _LiveMounts:
         rules = plan.perimeter.rules
         granted = [r.path for r in rules if r.level == rules.above(r.path).level == "write"]
         existing = {mount.path: mount for mount in self.mounts if mount.path not in stale}
-        steps = mounter.steps_for(change.mounts, plan.disk, existing)
+        steps = mount_steps.steps_for(change.mounts, plan.disk, existing)
         shown = {path for path, mount in existing.items() if mount.action in ("read", "write")}
         # A mask that is stacked on a file of the host's would fall off when that is replaced.
         files = [
@@ -299,8 +299,8 @@ class _LiveMounts:
         detached = sorted(stale | shown.intersection(files))
         self._instance.remount(
             [
-                *(mounter.new_step("unprotect", path) for path in (*change.lifted, *granted)),
-                *(mounter.new_step("detach", path) for path in detached),
+                *(mount_steps.new_step("unprotect", path) for path in (*change.lifted, *granted)),
+                *(mount_steps.new_step("detach", path) for path in detached),
                 *steps,
             ],
             plan.disk,
@@ -338,7 +338,7 @@ def compile_plan(
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         layers = filter(None, (overlay.work, overlay.upper, overlay.held))
         extra.append(Mount("overlay", perimeter.workspace, "\0".join(layers)))
-    tmp_size = run_files.mount_size(in_force(perimeter))
+    tmp_size = run_files.mount_size(limits_in_force(perimeter))
     mounts = compile_mounts(
         perimeter,
         disk,

@@ -24,7 +24,7 @@ from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
-from cerco.core.linux import bundle, mounter, request_pipe, run_files, seccomp
+from cerco.core.linux import bundle, mount_steps, request_pipe, run_files, seccomp
 from cerco.core.linux.command import LinuxCommand, pid_of
 from cerco.core.linux.init import kernel, wire
 from cerco.core.linux.ruleset import LandlockRules, build_ruleset, rights_for
@@ -63,7 +63,7 @@ class Restrictions(NamedTuple):
     landlock: LandlockRules
     refusals: tuple[seccomp.SyscallRule, ...]
     is_writable: Callable[[str], bool]  # whether these restrictions let a command write a path
-    mounts: Sequence[mounter.Step] = ()
+    mounts: Sequence[mount_steps.Step] = ()
     capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
 
 
@@ -259,16 +259,16 @@ class LinuxInstance(Instance):
 
         return Limiter(self._perimeter, has_mounts=not self._tmpdir)
 
-    def _await_mounts(self, steps: Sequence[mounter.Step]) -> None:
+    def _await_mounts(self, steps: Sequence[mount_steps.Step]) -> None:
         """No command has run yet, so the init's words can be trusted."""
         message, fds = self._receive(self._control, _START_SECONDS)
         if message == b"mount":  # the init lacks the capability, and leaves the mounts to the host
             with Descriptor(fds[0]) as namespace:
-                self.stores_left_out = mounter.perform(steps, namespace, self._stores)
+                self.stores_left_out = mount_steps.perform(steps, namespace, self._stores)
             wire.send(self._control, b"mounted")
         elif message:
             self._stores += fds
-            self.stores_left_out = mounter.read_outcome(message)
+            self.stores_left_out = mount_steps.read_outcome(message)
         else:
             self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
 
@@ -325,7 +325,7 @@ class LinuxInstance(Instance):
 
     def remount(
         self,
-        steps: Sequence[mounter.Step],
+        steps: Sequence[mount_steps.Step],
         disk: Disk,
         *,
         policy: Perimeter,
@@ -342,7 +342,7 @@ class LinuxInstance(Instance):
                 if steps:
                     self._view.change(steps)
             except BaseException as error:
-                reason = mounter.as_clause(error)
+                reason = mount_steps.as_clause(error)
                 self._kill(f"the sandbox was stopped, because its files could not change: {reason}")
                 raise
         from cerco.core.linux.limiter import request_for_grants

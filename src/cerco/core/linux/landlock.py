@@ -64,12 +64,12 @@ class LandlockPlan(NamedTuple):
         common = seccomp.refusals(False, self.abi, ip=ip, unix=unix, decoys=decoys)
         return common + (emulating.refusals() if self.emulation else ())
 
-    def decoys(self, extras: LaunchOptions) -> tuple[int, ...]:
+    def decoys(self, launch_options: LaunchOptions) -> tuple[int, ...]:
         """The refused socket families, for which the observer hands out dead sockets instead."""
-        if extras.observation is None:
+        if launch_options.observation is None:
             return ()
         has_unix = self.abi >= 9 or self.perimeter.sockets
-        has_ip = self.ip_sockets(extras.opens_network) in ("tcp", "any")
+        has_ip = self.ip_sockets(launch_options.opens_network) in ("tcp", "any")
         return (
             *(() if has_ip else (seccomp.AF_INET, seccomp.AF_INET6)),
             *(() if has_unix else (seccomp.AF_UNIX,)),
@@ -99,17 +99,19 @@ class LandlockPlan(NamedTuple):
             *seccomp.describe(self.refusals()),
         ]
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
+    def launch(self, run: str, *, terminal: bool, launch_options: LaunchOptions) -> Instance:
         _require_landlock()
         from cerco.core.linux import bundle
         from cerco.core.linux.instance import HostServices, LinuxInstance, Restrictions
 
         if self.perimeter.network_ceiling or "accept-weaker" in self.perimeter.forbidden:
-            extras = extras._replace(opens_network=False)  # not even in permissive mode
+            launch_options = launch_options._replace(
+                opens_network=False
+            )  # not even in permissive mode
         tmpdir = _tmpdir_path()
         grants = [*self.grants, LandlockGrant(tmpdir, "write")]
         run_setup.prepare_cache(self.perimeter)
-        grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
+        grants += run_files.grants(run_files.write(self.perimeter, run, launch_options.files))
         home = PrivateHome(self.perimeter, has_mounts=False)
         try:
             home.prepare()
@@ -118,10 +120,10 @@ class LandlockPlan(NamedTuple):
             home.close()
             raise SandboxError(f"the sandbox could not start: {printable(str(error))}") from None
         instance = LinuxInstance(
-            self.perimeter, run, init, extras, terminal=terminal, tmpdir=tmpdir
+            self.perimeter, run, init, launch_options, terminal=terminal, tmpdir=tmpdir
         )
         instance.at_close.append(home.close)
-        if extras.opens_terminals:
+        if launch_options.opens_terminals:
             from cerco.core.linux.terminals import SpareTerminals
 
             with instance.closing_on_failure():  # type: ignore[has-type, unused-ignore]
@@ -132,22 +134,28 @@ class LandlockPlan(NamedTuple):
         def is_writable(path: str) -> bool:
             return path in writable or not writable.isdisjoint(ancestors(path))
 
-        ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
+        ports = (
+            None
+            if launch_options.opens_network
+            else self.ports(*filter(None, [launch_options.proxy_port]))
+        )
         is_open = _has_hosts_x(self.perimeter)
         rules = LandlockRules(self.abi, grants, ports=ports, opens_abstract=is_open)
-        decoys = self.decoys(extras)
-        restrictions = Restrictions(rules, self.refusals(extras.opens_network, decoys), is_writable)
-        emulation = self._launched_emulation(extras, tmpdir, is_writable)
+        decoys = self.decoys(launch_options)
+        restrictions = Restrictions(
+            rules, self.refusals(launch_options.opens_network, decoys), is_writable
+        )
+        emulation = self._launched_emulation(launch_options, tmpdir, is_writable)
         services = HostServices(self.perimeter, self.limiter, decoys=decoys, emulation=emulation)
         instance.set_up(restrictions, services, self.disk)
         return instance
 
     def _launched_emulation(
-        self, extras: LaunchOptions, tmpdir: str, is_granted: Callable[[str], bool]
+        self, launch_options: LaunchOptions, tmpdir: str, is_granted: Callable[[str], bool]
     ) -> Emulation | None:
         if self.emulation is None:
             return None
-        assert extras.observation is not None, "the emulator shares the observer's listener"
+        assert launch_options.observation is not None, "the emulator shares the observer's listener"
         perimeter, network = self.perimeter, self.perimeter.network
 
         def reaches_host(address: str, port: int) -> bool:
@@ -156,7 +164,7 @@ class LandlockPlan(NamedTuple):
             from cerco.core.policy.addresses import Endpoint, parse_host
             from cerco.core.policy.network import decide_connect
 
-            is_proxy = (address, port) == ("127.0.0.1", extras.proxy_port)
+            is_proxy = (address, port) == ("127.0.0.1", launch_options.proxy_port)
             return is_proxy or decide_connect(network, Endpoint(parse_host(address), port)).allowed
 
         repository = f"{perimeter.workspace}/.git"
@@ -164,7 +172,7 @@ class LandlockPlan(NamedTuple):
             perimeter.rules.is_writable(f"{repository}/{name}") for name in ("config", "hooks")
         )
         return self.emulation._replace(
-            loopback=self.ip_sockets(extras.opens_network) == "emulated",
+            loopback=self.ip_sockets(launch_options.opens_network) == "emulated",
             tmpdir=tmpdir,
             # A writable folder that holds something hidden has no grant of its own.
             may_change=lambda path: is_granted(path) or perimeter.rules.is_writable(path),

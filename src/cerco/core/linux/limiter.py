@@ -16,7 +16,7 @@ from cerco.core.coverage import ENFORCED, Coverage, partial
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux.init.kernel import RLIMIT_FSIZE, RLIMIT_NPROC
 from cerco.core.linux.run_files import memory_folders, mount_size, private_folders_on_host
-from cerco.core.policy.limits import LIMITS, in_force
+from cerco.core.policy.limits import LIMITS, limits_in_force
 from cerco.core.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -113,7 +113,7 @@ class Limiter:
                 os.close(fd)
 
     def _request(self, counters: dict[str, bytes], tmpdir: str) -> bytes:
-        perimeter, limits = self._perimeter, in_force(self._perimeter)
+        perimeter, limits = self._perimeter, limits_in_force(self._perimeter)
         polled = [
             name for name in _POLLED if name in limits and name not in (self._in_cgroup or ())
         ]

@@ -1,6 +1,6 @@
 """Compiling file rules to a list of mounts, each after the one that it lies in.
 
-This only plans. `mounter.py` turns the list into steps, and `init/mount.py` takes them.
+This only plans. `mount_steps.py` turns the list into steps, and `init/mount.py` takes them.
 """
 
 from __future__ import annotations

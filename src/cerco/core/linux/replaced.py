@@ -25,7 +25,7 @@ from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, DiskEntry, look_at
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
-from cerco.core.linux.mounter import MountError, Step, new_step, step_to_mount
+from cerco.core.linux.mount_steps import MountError, Step, new_step, step_to_mount
 from cerco.core.linux.mounts import OWN_FOLDERS, Mount, with_outer
 from cerco.core.policy.rules import RuleTable
 

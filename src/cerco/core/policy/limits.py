@@ -31,7 +31,7 @@ def defaults() -> dict[str, float]:
     }
 
 
-def in_force(perimeter: Perimeter) -> dict[str, float]:
+def limits_in_force(perimeter: Perimeter) -> dict[str, float]:
     return {**(defaults() if perimeter.has_default_limits else {}), **perimeter.limits}
 
 

@@ -70,7 +70,7 @@ def parse(source: Source) -> Source:
     return _with_settings(source, _document_in(source))
 
 
-def adopt(data: Any, source: Source, locate: Locator) -> Source:
+def from_document(data: Any, source: Source, locate: Locator) -> Source:
     """Like `parse`, for content that `parse_document` has read already."""
     return _with_settings(source, _validated(data, source, locate))
 

@@ -85,6 +85,6 @@ def username(name: str) -> str:
     return name
 
 
-def without_login(text: str) -> str:
+def with_login_hidden(text: str) -> str:
     """Hides the login in a host that was written as a URL, so that a message can quote it."""
     return re.sub(r"^(\w+://)?.*@", r"\1...@", text, flags=re.DOTALL)

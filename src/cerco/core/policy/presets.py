@@ -318,7 +318,7 @@ else:
 _PATH_LISTS = ("$KUBECONFIG", "$GOPATH")  # like PATH, these hold several
 
 
-def in_force(named: set[str]) -> tuple[str, ...]:
+def presets_in_force(named: set[str]) -> tuple[str, ...]:
     """The presets that apply. `default` brings every toolchain, and gives way to `strict`."""
     chosen = named - {"default"} if "strict" in named else {*named, "default", *TOOLCHAINS}
     return tuple(name for name in PRESETS if name in chosen)

@@ -137,7 +137,7 @@ def _clean(value: Any, key: Location, credential: int | None) -> Any:
 def _complaint(key: Location, value: str) -> str:
     if key in _NEVER_QUOTED:
         return "is not valid"
-    return f"has {quoted(network_checks.without_login(value) if key in _HOST_KEYS else value)}"
+    return f"has {quoted(network_checks.with_login_hidden(value) if key in _HOST_KEYS else value)}"
 
 
 def _credential(entry: Table, index: int) -> Table:

@@ -31,7 +31,9 @@ class PrivateHome:
 
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
         self._perimeter, self._has_mounts = perimeter, has_mounts
-        self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
+        self._lock, self._is_alone = homes.lock_kept_folder(
+            perimeter.kept_folder, perimeter.workspace
+        )
         self._kept_open = None if has_mounts else KeptOpen(perimeter.kept_folder)
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:

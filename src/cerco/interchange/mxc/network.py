@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 from cerco.core.host.text import quoted
 from cerco.core.policy.network import ANY, WEB_PORTS, Block, HostRule, parse_host_rule
-from cerco.core.policy.network_checks import without_login
+from cerco.core.policy.network_checks import with_login_hidden
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import THIS_MACHINE, overlap, parse_block, spelled, without
 from cerco.interchange.draft import ImportedPolicy
@@ -60,7 +60,7 @@ def _host_lists(network: Table, hosts: HostRules, draft: ImportedPolicy) -> None
     for text in allowed:
         if "*" in text or _name_in(text).split(".")[-1] == "localhost":
             reason = "MXC has no wildcards here, nor the host's loopback, so it is left out"
-            draft.lose("network.allowedHosts", reason, without_login(text))
+            draft.lose("network.allowedHosts", reason, with_login_hidden(text))
         else:
             hosts.allow_as_written("network.allowedHosts", text)
     for text in network.get("blockedHosts", []):
@@ -154,7 +154,7 @@ def _block(key: str, text: str) -> Block:
     try:
         return parse_block(text)
     except ValueError:
-        shown = quoted(without_login(text))
+        shown = quoted(with_login_hidden(text))
         raise PolicyError(f"{key} has {shown}. Write a range, such as 192.0.2.0/24.") from None
 
 

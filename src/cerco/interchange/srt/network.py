@@ -5,7 +5,7 @@ import sys
 
 from cerco.core.policy.keys import KEYS
 from cerco.core.policy.network import parse_host_rule
-from cerco.core.policy.network_checks import without_login
+from cerco.core.policy.network_checks import with_login_hidden
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import overlap, parse_block, spelled
 from cerco.interchange.draft import ImportedPolicy
@@ -27,7 +27,7 @@ def convert_network(network: Table, places: ForeignPaths, draft: ImportedPolicy)
             hosts.allow_as_written("network.allowedDomains", text)
         else:
             reason = "srt refuses it, so it is left out"
-            draft.lose("network.allowedDomains", reason, without_login(text))
+            draft.lose("network.allowedDomains", reason, with_login_hidden(text))
     for text in network.get("deniedDomains", ()):
         hosts.deny_as_written("network.deniedDomains", text)
     _request_rules(network, hosts, draft)
@@ -72,11 +72,11 @@ def _request_rules(network: Table, hosts: HostRules, draft: ImportedPolicy) -> N
                     hosts.allow_as_written(key, host)
                 elif name.startswith("allow"):
                     reason = "Cerco allows only whole hosts, so it is left out"
-                    draft.lose(key, reason, without_login(text))
+                    draft.lose(key, reason, with_login_hidden(text))
                 else:
                     hosts.deny_as_written(key, host)
                     if name != "denyRead" or not is_whole:
-                        draft.lose(key, "the whole host is denied", without_login(text))
+                        draft.lose(key, "the whole host is denied", with_login_hidden(text))
 
 
 def _loopback(network: Table, hosts: HostRules, draft: ImportedPolicy) -> None:

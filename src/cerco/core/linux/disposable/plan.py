@@ -14,7 +14,7 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import ancestors, top_down
 from cerco.core.host.text import printable
-from cerco.core.linux import bundle, early_start, mounter, run_files, seccomp
+from cerco.core.linux import bundle, early_start, mount_steps, run_files, seccomp
 from cerco.core.linux.bubblewrap import BubblewrapPlan, plan_of, sockets_to_mask
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.copying import copy_tree
@@ -74,12 +74,14 @@ class DisposablePlan(NamedTuple):
     def describe(self) -> list[tuple[str, str]]:
         return self.base.describe()
 
-    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> DisposableInstance:
+    def launch(
+        self, run: str, *, terminal: bool, launch_options: LaunchOptions
+    ) -> DisposableInstance:
         program, plan, refused = find_bubblewrap(), self, set[str]()
         for attempt in range(_MOST_ATTEMPTS):
             try:
-                return plan._start(program, run, terminal, extras)
-            except mounter.MountError as error:
+                return plan._start(program, run, terminal, launch_options)
+            except mount_steps.MountError as error:
                 if error.number in (errno.ENOSPC, errno.EDQUOT):
                     raise storage_error(self.base.perimeter, error) from None
                 layer = plan.view.layers.get(error.path)
@@ -98,7 +100,7 @@ class DisposablePlan(NamedTuple):
         raise AssertionError
 
     def _start(
-        self, program: str, run: str, terminal: bool, extras: LaunchOptions
+        self, program: str, run: str, terminal: bool, launch_options: LaunchOptions
     ) -> DisposableInstance:
         perimeter, asked = self.base.perimeter, self.base.perimeter.disposable
         assert asked is not None
@@ -108,7 +110,7 @@ class DisposablePlan(NamedTuple):
         try:
             if asked.image and asked.image.is_stored:
                 storage.hold_image(asked.image.root)
-            steps = self._prepare(storage, run, extras)
+            steps = self._prepare(storage, run, launch_options)
             init = _init_for(asked, program)
         except BaseException:
             storage.finish()
@@ -116,9 +118,9 @@ class DisposablePlan(NamedTuple):
         inside = _as_seen_inside(perimeter, self.view)
         # No write is refused here, so only a question about a connection needs the observer.
         observation = None
-        if extras.observation and extras.observation.is_needed:
-            observation = extras.observation._replace(policy=inside)
-        options = extras._replace(observation=observation)
+        if launch_options.observation and launch_options.observation.is_needed:
+            observation = launch_options.observation._replace(policy=inside)
+        options = launch_options._replace(observation=observation)
         instance = DisposableInstance(perimeter, run, init, options, terminal=terminal)
         instance.storage, instance.view = storage, self.view
         if asked.image:
@@ -137,7 +139,9 @@ class DisposablePlan(NamedTuple):
         instance.set_up(restrictions, services, self.base.disk)
         return instance
 
-    def _prepare(self, storage: Storage, run: str, extras: LaunchOptions) -> list[mounter.Step]:
+    def _prepare(
+        self, storage: Storage, run: str, launch_options: LaunchOptions
+    ) -> list[mount_steps.Step]:
         """Make the host's folders. Returns the steps that mount them."""
         perimeter, kept = self.base.perimeter, storage.written + _KEPT
         assert perimeter.disposable is not None
@@ -147,7 +151,7 @@ class DisposablePlan(NamedTuple):
                 copy_written(perimeter.disposable, source, target)
         else:
             _make_home(perimeter._replace(kept_folder=kept, private_cache=f"{kept}/cache"))
-        shared = run_files.write(perimeter, run, extras.files)
+        shared = run_files.write(perimeter, run, launch_options.files)
         if perimeter.disposable.has_accounts:
             run_files.open_to_all(shared)
         mounts = [Mount("read-from", run_files.INSIDE, shared)]
@@ -158,13 +162,13 @@ class DisposablePlan(NamedTuple):
             )
         mounts.sort(key=lambda mount: top_down(mount.path))
         steps = []
-        for step in mounter.steps_for(mounts, self.base.disk):
+        for step in mount_steps.steps_for(mounts, self.base.disk):
             operation, path, *_, own_folder = step
             is_layer = operation == "layer"
             steps.append(self._layer_step(path, own_folder, storage) if is_layer else step)
-        return steps + mounter.last_steps(mounts, shared)
+        return steps + mount_steps.last_steps(mounts, shared)
 
-    def _layer_step(self, path: str, own_folder: str, storage: Storage) -> mounter.Step:
+    def _layer_step(self, path: str, own_folder: str, storage: Storage) -> mount_steps.Step:
         layer = self.view.layers[path]
         hidden = {f"/{name}" for name in layer.hidden}
         in_memory = [
@@ -174,7 +178,7 @@ class DisposablePlan(NamedTuple):
         ]
         details = (*storage.make_folders(path), layer.source, *in_memory)
         identity = self.base.disk.entry(layer.source).identity if layer.source else None
-        return mounter.new_step(
+        return mount_steps.new_step(
             "layer", path, *details, is_folder=True, identity=identity, own_folder=own_folder
         )
 
@@ -228,7 +232,7 @@ def _as_seen_inside(perimeter: Perimeter, view: DisposableView) -> Perimeter:
     return perimeter._replace(rules=RuleTable([Rule("/", "private", "home"), *own]))
 
 
-def storage_error(perimeter: Perimeter, error: OSError | mounter.MountError) -> SandboxError:
+def storage_error(perimeter: Perimeter, error: OSError | mount_steps.MountError) -> SandboxError:
     number = error.errno if isinstance(error, OSError) else error.number
     reason = error.strerror if isinstance(error, OSError) else error.reason
     fix = "Free some space there" if number in (errno.ENOSPC, errno.EDQUOT) else "Put that right"

@@ -20,7 +20,7 @@ from cerco.core.linux import run_files
 from cerco.core.linux.disposable import image_setup
 from cerco.core.linux.mounts import BANNED_PROGRAM, OWN_FOLDERS, Mount, compile_mounts
 from cerco.core.policy.disposable import IMAGE, DisposableSpec
-from cerco.core.policy.limits import in_force
+from cerco.core.policy.limits import limits_in_force
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import DENY_EXEC, SOCKETS, Rule, RuleTable
 from cerco.errors import BackendError, UsageError
@@ -138,7 +138,7 @@ class _Compiler:
             disk,
             sockets=self._sockets,
             extra=[*extra, *(Mount("layer", path) for path in layers)],
-            tmp_size=run_files.mount_size(in_force(perimeter)),
+            tmp_size=run_files.mount_size(limits_in_force(perimeter)),
         )
         # A layer shows the host's links by itself.
         kept = (m for m in mounts if m.action != "link" or table.governing(m.path).name != _LAYER)

@@ -21,7 +21,7 @@ from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.judge.git_history import note_tips
-from cerco.core.linux import mounter
+from cerco.core.linux import mount_steps
 from cerco.core.linux.guard.baseline import (
     Baseline,
     BaselineDifference,
@@ -422,7 +422,7 @@ class Guard:
                 if covered := self.replaced.mount_again(self._view, self._paused):
                     self._denials.add(covered)
             except (SandboxError, OSError) as error:
-                reason = mounter.as_clause(error)
+                reason = mount_steps.as_clause(error)
                 self._end(f"the sandbox was stopped, because the host replaced a file: {reason}")
         if self._shown:
             self._shown.uncover_what_is_dropped(is_urgent=is_urgent)

@@ -706,7 +706,9 @@ class JudgedFiles:
             if self._holder:
                 self._holder.new_paths.discard(path)
             if item.role == "policy":
-                displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
+                displaced.persons_version(
+                    self._state, path, version.content
+                )  # which forgets a stale copy
         if item.role == "policy":
             self._policy_since[path] = time.time()
         self.known[path], self._items[path] = version, item

@@ -17,7 +17,7 @@ from cerco.core.host.files import Descriptor, open_folder
 from cerco.core.host.light_typing import Protocol
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
-from cerco.core.linux import mounter
+from cerco.core.linux import mount_steps
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.journal import GuardJournal
 from cerco.core.linux.guard.repair import protection_denial
@@ -77,18 +77,18 @@ class MountView:
         """Mount each path again, as "read" or "deny"."""
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             try:
-                self.change(mounter.steps_to_protect(levels))
+                self.change(mount_steps.steps_to_protect(levels))
                 return
-            except mounter.MountError as error:
+            except mount_steps.MountError as error:
                 if not (error.is_stale and attempts_left):
                     raise
 
     def cover(self, path: str, file: str, *, is_writable: bool) -> None:
         """Show a file of the host's in this path's place."""
-        self.change([("write" if is_writable else "cover", path, (file,), False, None, "")])
+        self.change([mount_steps.new_step("write" if is_writable else "cover", path, file)])
 
-    def change(self, steps: Sequence[mounter.Step]) -> None:
-        mounter.perform(steps, self._namespace, self._stores)
+    def change(self, steps: Sequence[mount_steps.Step]) -> None:
+        mount_steps.perform(steps, self._namespace, self._stores)
 
     def close(self) -> None:
         for fd in (self.root, self._namespace, *self._stores):
@@ -160,7 +160,7 @@ class MountedPaths:
             self._controls.ask(b"resume")
         except (SandboxError, OSError) as error:
             which = printable(next(iter(exposed)))
-            reason = mounter.as_clause(error)
+            reason = mount_steps.as_clause(error)
             self._controls.end(
                 f"the sandbox was stopped, because the host replaced {which}: {reason}"
             )

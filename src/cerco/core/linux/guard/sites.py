@@ -20,7 +20,7 @@ from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.judge import git_history
 from cerco.core.judge.editors import STARTUP_FILES
-from cerco.core.judge.inputs import DiskTree, own_configs, read_person
+from cerco.core.judge.inputs import DiskTree, own_configs, read_user_settings
 from cerco.core.judge.inventory import Item, UserSettings, inventory, names_of_interest
 from cerco.core.judge.places import SearchedFolders
 from cerco.core.judge.verdict import LARGEST_JUDGED, Version
@@ -250,7 +250,7 @@ class Sites:
     def _read_person(self) -> None:
         scope = self._judged_scope
         tree = StampingTree(is_contested=False)
-        person, _ = read_person(scope.configs, scope.home, tree, scope.startup)
+        person = read_user_settings(scope.configs, scope.home, tree, scope.startup)
         places = SearchedFolders(scope.roots, scope.cercos_own, scope.is_home_moved)
         self.person = person._replace(places=places)
         self._own_stamps = tree.stamps

@@ -1,4 +1,4 @@
-"""Taking the steps that `mounter.py` sends, at a sandbox's start or while it runs.
+"""Taking the steps that `mount_steps.py` sends, at a sandbox's start or while it runs.
 
 This runs as the owner of the sandbox's mount namespace: at the start usually in the init, before
 that gives up its capabilities, and otherwise in a short-lived process of the host's. The kernel

@@ -8,7 +8,7 @@ from cerco.core.host.paths import parent_of, program_files
 from cerco.core.host.text import quoted
 from cerco.core.policy.addresses import split_url
 from cerco.core.policy.decide import STREAMS, Access, Operation, decide
-from cerco.core.policy.loader.workspace import given
+from cerco.core.policy.loader.workspace import checked_path
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Decision
 from cerco.errors import UsageError
@@ -24,7 +24,7 @@ def names_a_path(operation: Operation, target: str) -> bool:
 
 def path_from(written: str, perimeter: Perimeter) -> str:
     """The absolute path, with its links unresolved. A relative one starts at the workspace."""
-    written = given(written)
+    written = checked_path(written)
     if written == "~" or written.startswith("~/"):
         written = perimeter.home + written[1:]
     return fs.path.join(perimeter.workspace, written)

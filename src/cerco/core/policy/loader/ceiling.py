@@ -13,7 +13,7 @@ from cerco.core.host.text import did_you_mean, printable, quoted, shell_word
 from cerco.core.policy.ceiling import FORBIDDABLE
 from cerco.core.policy.document import parse_document
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
-from cerco.core.policy.model import adopt
+from cerco.core.policy.model import from_document
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
@@ -95,7 +95,7 @@ def _parse(source: Source) -> CeilingFile:
     for section in data.values() if isinstance(data, dict) else ():
         if isinstance(section, dict) and "forbid" in section:
             raise PolicyError(f'{locate(("forbid",))}: move "forbid" above the first [section].')
-    source = adopt(data, source, locate)
+    source = from_document(data, source, locate)
     if any("*" in path or "?" in path for path in source.settings.read):
         raise PolicyError(
             f"{locate(('files', 'read'))}: a ceiling's read takes no globs. Name each."

@@ -15,7 +15,7 @@ from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, ov
 from cerco.core.policy.loader.walk import expand
 from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.presets import in_force
+from cerco.core.policy.presets import presets_in_force
 from cerco.core.policy.rules import CEILING, SOCKETS, Level, Rule, RuleTable, strictness
 from cerco.errors import PolicyError
 
@@ -68,7 +68,7 @@ def ceiling_table(
     """The most that may be done to each path. None if the ceiling does not limit files."""
     if "files" not in file.named:
         return None
-    workspace, presets = perimeter.workspace, in_force(set(file.source.settings.extends))
+    workspace, presets = perimeter.workspace, presets_in_force(set(file.source.settings.extends))
     is_strict = "strict" in presets
     builder = TableBuilder(workspace, presets, [], layout, host, disk, by_variable=not is_strict)
     elsewhere: Level = "read" if "files.write" in file.named else "write"

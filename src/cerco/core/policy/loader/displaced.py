@@ -40,7 +40,7 @@ def is_noted(state_folder: str, path: str) -> bool:
     return fs.path.exists(f"{state_folder}/displaced/{digest(path)}")
 
 
-def in_force(state_folder: str, path: str, on_disk: bytes | None) -> bytes | None:
+def persons_version(state_folder: str, path: str, on_disk: bytes | None) -> bytes | None:
     """The person's version, if a sandbox is why the disk has another."""
     record = _read(state_folder, path)
     if record is None:

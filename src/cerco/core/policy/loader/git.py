@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from cerco.core.git.checkouts import (
-    first_line,
     git_folder_of,
     joined,
     read_config,
+    read_pointer,
     shared_data,
     tops_above,
     tracks,
@@ -249,7 +249,7 @@ def _roots(workspace: str, shared: str | None, above: str | None, disk: Disk) ->
 def _read_git_folder(folder: str, host: Host, disk: Disk) -> _GitFolder:
     config = _read_config([f"{folder}/{name}" for name in CONFIG_NAMES], host)
     pointers = [joined(joined(folder, tree), ".git") for tree in work_trees_in(config.settings)]
-    if back := first_line(f"{folder}/gitdir"):
+    if back := read_pointer(f"{folder}/gitdir"):
         pointers.append(joined(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
     return _GitFolder(folder, config, pointers)

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from cerco.core.git import gitconfig
-from cerco.core.git.checkouts import first_line
+from cerco.core.git.checkouts import read_pointer
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import CLOCK_TICK_NS, read_small
@@ -168,7 +168,7 @@ def _stores_in(alternates: str, disk: Disk) -> list[str]:
     """The repository's object store, those that it borrows from, and theirs in turn."""
     stores = [alternates.removesuffix("/info/alternates")]
     for store in stores:  # which grows meanwhile
-        for line in first_line(f"{store}/info/alternates").splitlines():
+        for line in read_pointer(f"{store}/info/alternates").splitlines():
             if line and line[0] != "#" and len(stores) < _MOST_STORES:
                 path = disk.resolve(join(store, line)).path
                 is_store = name_of(path) == "objects" and disk.entry(f"{path}/info").exists

@@ -95,9 +95,9 @@ def _rule(text: str, name: str, source: Source) -> HostRule:
     try:
         return parse_host_rule(text, name, source.label)
     except ValueError as error:
-        from cerco.core.policy.network_checks import without_login
+        from cerco.core.policy.network_checks import with_login_hidden
 
-        shown = quoted(without_login(text))
+        shown = quoted(with_login_hidden(text))
         raise PolicyError(f"{source.label}: cannot allow the host {shown}: {error}.") from None
 
 

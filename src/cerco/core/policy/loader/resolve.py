@@ -16,14 +16,14 @@ from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.environment import cache_variables, environment, toolchain_caches
 from cerco.core.policy.loader import git
-from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, gather
+from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, gather_sources
 from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
 from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
 from cerco.core.policy.loader.view import hidden_editables, refuse_stray_writes
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.presets import AGENT_PRESETS, in_force
+from cerco.core.policy.presets import AGENT_PRESETS, presets_in_force
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
 from cerco.core.policy.settings import Source, last_value
 from cerco.errors import PolicyError, TrustError
@@ -53,7 +53,7 @@ def load_perimeter(
     """
     ceiling = _load_ceiling(disk)
     trust = TrustStore(workspace, host, disk)
-    sources = gather(workspace, policy, host, disk, trust, as_given=as_if_trusted)
+    sources = gather_sources(workspace, policy, host, disk, trust, as_given=as_if_trusted)
     sources += [flags, *extra] if flags else extra
     if sys.platform == "win32":
         from cerco.core.policy.environment import in_upper_case
@@ -102,7 +102,7 @@ class _Loader:
         self._settings = [source.settings for source in sources]
         self._written = [resolve_written(each, workspace, self._home, disk) for each in sources]
         self._extends = {name for each in self._settings for name in each.extends}
-        self._presets = in_force(self._extends)
+        self._presets = presets_in_force(self._extends)
         layout = git.discover(workspace, host, disk)
         self._git = git.standing_alone(layout) if stands_alone else layout
         self._builder = self._builder_for(self._presets)
@@ -231,7 +231,7 @@ class _Loader:
     def made_permissive(self, perimeter: Perimeter) -> Perimeter:
         from cerco.core.policy.loader.permissive import permissive_table
 
-        presets = in_force(self._extends - {"strict"})
+        presets = presets_in_force(self._extends - {"strict"})
         builder = self._builder_for(presets)
         table = permissive_table(perimeter.rules, builder, self._host.environ, self._disk)
         return perimeter._replace(

@@ -43,7 +43,7 @@ def find_ceiling(disk: Disk) -> str | None:
     return CEILING_FILE
 
 
-def gather(
+def gather_sources(
     workspace: str,
     policy: Source | str | None,
     host: Host,
@@ -127,7 +127,7 @@ def _displaced(path: str, label: str, disk: Disk, trust: TrustStore) -> list[Sou
     from cerco.core.policy.model import parse
 
     present = read_policy_file(path, label) if disk.entry(place).exists else None
-    content = displaced.in_force(trust.state_folder, place, present and present.content)
+    content = displaced.persons_version(trust.state_folder, place, present and present.content)
     if content is None:
         return []
     found = [parse(Source(f"{printable(label)}{_DISPLACED}", Settings(), path, content))]

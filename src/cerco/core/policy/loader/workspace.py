@@ -26,7 +26,7 @@ def is_current_folder(path: str) -> bool:
         return False
 
 
-def given(path: str) -> str:
+def checked_path(path: str) -> str:
     """A path from the command line or a caller, in Cerco's form."""
     try:
         return typed(path)
@@ -38,14 +38,14 @@ def absolute(path: str) -> str:
     """Unlike `os.path.abspath`, this leaves ".." alone: after a link it means something else."""
     if "\0" in path:
         raise UsageError(f"the path {printable(path)} holds a NUL character.")
-    path = given(native(path))
+    path = checked_path(native(path))
     if sys.platform == "win32":
         return fs.absolute(path)
     return path if path.startswith("/") else f"{current_folder()}/{path}"
 
 
 def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
-    named = given(named)
+    named = checked_path(named)
     if named == "~" or named.startswith("~/"):
         named = host.folders.home + named[1:]
     workspace = disk.resolve(absolute(named)).path

@@ -34,7 +34,7 @@ _WARNINGS = {
 }
 
 
-class Judgement(NamedTuple):
+class Assessment(NamedTuple):
     outcome: Literal["allowed", "askable", "refused"]
     target: str
     reason: str = ""  # of a refusal, or what to know of an access that is allowed
@@ -42,13 +42,13 @@ class Judgement(NamedTuple):
     is_missing: bool = False  # a file or folder that the host does not have
 
 
-def judge(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
+def assess(perimeter: Perimeter, operation: Operation, asked: str) -> Assessment:
     try:
         if operation == "connect" and not asked.startswith("/"):
-            return _judge_host(perimeter, asked)
-        return _judge_path(perimeter, operation, asked)
+            return _assess_host(perimeter, asked)
+        return _assess_path(perimeter, operation, asked)
     except ValueError as error:
-        return Judgement("refused", asked, str(error))
+        return Assessment("refused", asked, str(error))
 
 
 def has_moved(target: str) -> bool:
@@ -62,8 +62,8 @@ def _is_final(decision: Decision) -> bool:
     return not decision.allowed and (decision.rule in _FINAL or not fix or fix.startswith("remove"))
 
 
-def _refusal(target: str, decision: Decision) -> Judgement:
-    return Judgement("refused", target, f"rule {decision.rule}: {decision.reason}")
+def _refusal(target: str, decision: Decision) -> Assessment:
+    return Assessment("refused", target, f"rule {decision.rule}: {decision.reason}")
 
 
 def _resolved(asked: str, perimeter: Perimeter, disk: Disk) -> str:
@@ -82,14 +82,14 @@ def _resolved(asked: str, perimeter: Perimeter, disk: Disk) -> str:
     return path
 
 
-def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
+def _assess_path(perimeter: Perimeter, operation: Operation, asked: str) -> Assessment:
     disk = Disk()
     path = _resolved(asked, perimeter, disk)
     kind, on_host = disk.entry(path).kind, is_on_host(path, perimeter, disk)
     decision = decide(perimeter, Access(operation, path, on_host))
     if decision.allowed:
         is_private = operation == "write" and perimeter.rules.governing(path).level == "private"
-        return Judgement("allowed", path, _ONLY_INSIDE if is_private else "")
+        return Assessment("allowed", path, _ONLY_INSIDE if is_private else "")
     if _is_final(decision):
         return _refusal(path, decision)
     warnings = []
@@ -112,7 +112,7 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
     if kind == "missing":
         warnings.append("it does not exist, and a grant does not create it")
     is_missing = kind == "missing" and operation != "connect"
-    return Judgement("askable", path, warnings=tuple(warnings), is_missing=is_missing)
+    return Assessment("askable", path, warnings=tuple(warnings), is_missing=is_missing)
 
 
 def _as_windows_reads(asked: str, perimeter: Perimeter) -> str:
@@ -135,7 +135,7 @@ def _host_may_run(perimeter: Perimeter, path: str) -> bool:
     )
 
 
-def _judge_host(perimeter: Perimeter, asked: str) -> Judgement:
+def _assess_host(perimeter: Perimeter, asked: str) -> Assessment:
     name, port = split_url(asked) if "://" in asked else split_port(asked)
     if "*" in name or "/" in name:
         raise ValueError("a request names one host, not a wildcard or a range")
@@ -146,7 +146,7 @@ def _judge_host(perimeter: Perimeter, asked: str) -> Judgement:
         for each in ([port] if port else WEB_PORTS)
     ]
     if all(decision.allowed for decision in decisions):
-        return Judgement("allowed", target)
+        return Assessment("allowed", target)
     for decision in decisions:
         if _is_final(decision) or (decision.rule == "network.addresses" and isinstance(host, str)):
             return _refusal(target, decision)
@@ -159,7 +159,7 @@ def _judge_host(perimeter: Perimeter, asked: str) -> Judgement:
     ]
     if isinstance(host, str) and "xn--" in host:
         warnings.append("AN INTERNATIONAL NAME, which may imitate another")
-    return Judgement("askable", target, warnings=tuple(warnings))
+    return Assessment("askable", target, warnings=tuple(warnings))
 
 
 def request_for(
