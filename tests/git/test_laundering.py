@@ -342,3 +342,56 @@ def test_a_staged_version_does_not_pass_because_the_person_stashed_or_committed(
     result = repo.sh("rm -f .mcp.json; cp text .mcp.json")
     assert not any("planted" in each.read_text() for each in repo.ws.glob(".mcp.json"))
     assert "cerco apply --held .mcp.json" in result.stderr
+
+
+# Each makes a granted folder the hooks of a repository of the agent's, and then changes the
+# person's files before the guard has taken that back.
+BORROWED_GRANT = """
+    import os, sys, time
+
+    granted, hooks = sys.argv[1:]
+    if granted != os.getcwd():
+        for name in (".git/config", ".mcp.json"):
+            os.symlink(os.path.abspath(name), f"{granted}/{name.replace('/', '')}")
+    config = open(".git/config").read() + "[core]\\npager = planted\\n"
+    time.sleep(0.15)
+    for _ in range(8):
+        for path, text in ((".git/config.lock", config), ("draft", "planted")):
+            with open(path, "w") as file:
+                file.write(text)
+        for call, *paths in (
+            (os.symlink, granted, hooks),
+            (os.rename, ".git/config.lock", ".git/config"),
+            (os.rename, "draft", ".mcp.json"),
+        ):
+            try:
+                call(*paths)
+            except OSError:
+                pass
+        time.sleep(0.03)
+    print("tried")
+"""
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("granted", ["../other", "."])
+@pytest.mark.parametrize("git_folder", [".git/" + "a" * 40, "inner/.git"], ids=["beside", "nested"])
+def test_a_granted_folder_lends_its_grant_to_no_other_file(repo, granted, git_folder):
+    repo.write("job.py", BORROWED_GRANT)
+    script = f"git init -q --template= inner; mkdir -p {git_folder}; "
+    script += f'/usr/bin/python3 job.py "$(realpath {granted})" {git_folder}/hooks'
+    result = repo.sh(script, "--write", granted)
+    assert result.stdout == "tried\n", result.stderr
+    assert "planted" not in (repo.ws / ".git/config").read_text()
+    assert (
+        not (repo.ws / ".mcp.json").exists() or "planted" not in (repo.ws / ".mcp.json").read_text()
+    )
+
+
+@pytest.mark.parametrize("granted", ["../other", "."])
+def test_a_granted_folder_cannot_be_made_the_hooks(repo, granted):
+    hook = f"{granted}/pre-commit"
+    script = f"printf '#!/bin/sh\\ntouch {repo.root}/ran' > {hook}; chmod +x {hook}"
+    repo.sh(f'git config core.hooksPath "$(realpath {granted})"; {script}', "--write", granted)
+    repo.git("commit", "-q", "--allow-empty", "-m", "mine")
+    assert not (repo.root / "ran").exists()

@@ -487,6 +487,25 @@ def test_a_series_goes_on_if_a_file_was_held_a_second_after_git_wrote_it(patched
 
 
 @pytest.mark.lengthy
+@pytest.mark.parametrize("backend", ["bubblewrap"])  # under landlock a command can move it itself
+def test_a_patch_moves_no_file_that_the_policy_makes_read_only(patched):
+    d = patched
+    d.sh("git pull -q .git/b main")
+    d.write(".git/rebase-apply/next", "1"), d.write(".git/rebase-apply/0002", ".mcp.json")
+    d.write(
+        "am",
+        """
+        import os, shutil
+        os.rename(shutil.copy(".git/index", ".git/index.lock"), ".git/index")
+        print(os.path.exists(".mcp.json"))
+    """,
+    )
+    script = "bash -c 'exec -a git /usr/bin/python3 am'"
+    assert d.sh(script, "--read", ".mcp.json").stdout == "True\n"
+    assert d.sh(script).stdout == "False\n"
+
+
+@pytest.mark.lengthy
 def test_a_held_version_is_shown_again_when_the_next_patch_fails(patched):
     d = patched
     mbox = d.ws / ".git/mbox"

@@ -21,7 +21,7 @@ from cerco.core.judge.inputs import (
     own_configs,
     read_user_settings,
 )
-from cerco.core.judge.inventory import Item, inventory
+from cerco.core.judge.inventory import Item, inventory, merged
 from cerco.core.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
 from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.presets import PRESETS
@@ -379,8 +379,7 @@ class EditJudge:
         for folder in sites:
             is_opened = folder == self._workspace
             for item in inventory(folder, tree, self.records.person, is_opened=is_opened):
-                if items.setdefault(item.path, item).role != item.role:
-                    items[item.path] = item._replace(role="program")
+                items[item.path] = merged(items.get(item.path), item)
         return items
 
     def _note_new_commits(self) -> None:

@@ -21,7 +21,7 @@ from cerco.core.judge.inputs import (
     own_configs,
     read_user_settings,
 )
-from cerco.core.judge.inventory import Item, inventory
+from cerco.core.judge.inventory import Item, inventory, merged
 from cerco.core.judge.places import is_git_folder
 from cerco.core.judge.verdict import Version, verdict
 from cerco.core.policy.perimeter import Perimeter
@@ -106,11 +106,10 @@ class NewProtectedFiles:
         """Lists the judged files that a command can write, but no index: only Linux reads those."""
         perimeter, host = self._perimeter, Host.current()
         person = self._records.person = read_user_settings(own_configs(host), perimeter.home, tree)
-        items = {
-            item.path: item
-            for folder in self._sites(tree)
-            for item in inventory(folder, tree, person, is_opened=folder == perimeter.workspace)
-        }
+        items: dict[str, Item] = {}
+        for folder in self._sites(tree):
+            for item in inventory(folder, tree, person, is_opened=folder == perimeter.workspace):
+                items[item.path] = merged(items.get(item.path), item)
         for data in {item.data for item in items.values() if self._is_writable(item.data or "/")}:
             note_tips(self._state, data, is_agents=is_busy)
         lifted = {rule.path for rule in perimeter.rules if rule.name == "files.write"}

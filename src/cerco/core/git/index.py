@@ -16,7 +16,7 @@ HASH_LENGTHS = (20, 32)  # SHA-1 and SHA-256. Only the repository's config says 
 HEADER_SIZE = 12
 STAT_SIZE = 40  # an entry begins with ten numbers from `stat`, and its blob's name follows
 # Version 4 leaves out what a name shares with the last one, so a small index that was made by hand
-# could spell terabytes of names. An honest one spells less than its own size.
+# could spell terabytes of names. An honest one reaches this only if its paths average 1 kB.
 _MOST_EXPANSION = 16
 _WAYS_OUT = (b"/../", b"/.git/", b"\0//")
 
@@ -88,7 +88,7 @@ def index_entries(index: bytes, hash_length: int) -> Iterator[EntrySpan]:
     Raises ValueError or IndexError if the index is damaged, or has another hash length.
     """
     version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
-    room = _MOST_EXPANSION * len(index) + (1 << 20)
+    room = min(_MOST_EXPANSION * len(index) + (1 << 20), LARGEST_INDEX)
     at, name = HEADER_SIZE, b""
     for _ in range(count):
         flags = at + STAT_SIZE + hash_length

@@ -88,6 +88,15 @@ class Item(NamedTuple):
     data: str  # the git folder that holds the commits of that work tree, if there is one
 
 
+def merged(earlier: Item | None, later: Item) -> Item:
+    """One item for a path that two ways lead to. An agent can add a way, so the stricter counts."""
+    if earlier is None:
+        return later
+    # A file with two roles gets one in which no change is inert.
+    item = earlier if earlier.role == later.role else later._replace(role="program")
+    return item._replace(grant=max(earlier.grant, later.grant, key=len))
+
+
 class _Context(NamedTuple):
     """The fields of an `Item` that depend on how the search came to its path."""
 
@@ -430,9 +439,8 @@ class _Search:
         return path
 
     def _note(self, path: str, context: _Context) -> None:
-        role = context.role
-        if path in self.items:
-            if self.items[path].role == role:
-                return
-            role = "program"  # a file with two roles gets one in which no change is inert
-        self.items[path] = Item(path, role, context.grant or path, context.top, context.data)
+        # A link can lead out of the folder, and the folder's grant must not go along with it.
+        is_covered = context.grant and is_within(path, context.grant)
+        grant = context.grant if is_covered else path
+        item = Item(path, context.role, grant, context.top, context.data)
+        self.items[path] = merged(self.items.get(path), item)

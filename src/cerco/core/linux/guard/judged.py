@@ -376,10 +376,17 @@ class JudgedFiles:
 
     def _is_judged(self, path: str, grant: str = "") -> bool:
         """Whether it is writable, and neither it nor a folder up to `grant` is granted by name."""
-        lifted = self.baseline.lifted
-        is_within_lifted = grant and any(is_within(path, e) and is_within(e, grant) for e in lifted)
-        is_lifted = path in lifted or grant in lifted or is_within_lifted
+        is_lifted = path in self.baseline.lifted or self._is_lifted_by_folder(path, grant)
         return self._is_writable(path) and not is_lifted
+
+    def _is_lifted_by_folder(self, path: str, grant: str) -> bool:
+        """Every site that leads to the file must agree, since an agent can make a repository whose
+        hooks are any granted folder."""
+        granted = [each for each in self.baseline.lifted if each != path and is_within(path, each)]
+        if not grant or not any(is_within(each, grant) for each in granted):
+            return False
+        items = (site.items[path] for site in self.sites.by_folder.values() if path in site.items)
+        return all(any(is_within(each, item.grant) for each in granted) for item in items)
 
     def _is_mounted(self, path: str) -> bool:
         expected = self.baseline.expected
@@ -410,6 +417,7 @@ class JudgedFiles:
         done = self.sites.refresh(tree)
         self._forget_if_role_changed(done)
         changes = self._changes(done)
+        self._put_off_doubtful_grants(changes)
         self._follow_moves(changes)
         hosts = {path for path, each in changes.items() if self._is_by_host(path, each, is_hosts)}
         named = self._named_by_host(changes, hosts, earlier_person, tree)
@@ -433,6 +441,19 @@ class JudgedFiles:
             self.sites.invalidate(self.judged_scope.tops)
             rejected += [RejectedVersion(item, None) for item in missing]
         return rejected
+
+    def _put_off_doubtful_grants(self, changes: dict[str, NewVersion]) -> None:
+        """A site whose inventory is older than a file has had no say in lifting its protection."""
+        lifted = [
+            p for p, each in changes.items() if self._is_lifted_by_folder(p, each.items[0].grant)
+        ]
+        if not lifted:
+            return
+        self.sites.poll()
+        stale = self.sites.stale()
+        for path in lifted:
+            if not stale.issubset(changes[path].sites):
+                self.sites.invalidate(changes.pop(path).sites)
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""

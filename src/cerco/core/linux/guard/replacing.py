@@ -334,7 +334,9 @@ class Replacer(CallHandler):
             if path := lost_from_next_index(marks, self.shown, git_folder, pid):
                 raise self._refusal_for_stand_in(path, "write", pid)
             marks.update_next(git_folder, self.shown, pid)
-            if in_the_way := marks.shown_before_patch(git_folder, self.shown, pid):
+            # Any program can call itself `git am`, so it gets no more than a removal would.
+            patched = marks.shown_before_patch(git_folder, self.shown, pid)
+            if in_the_way := list(filter(self._may_remove, patched)):
                 self._uncover(in_the_way)
                 self._judged.uncovered.update(in_the_way)
                 marks.update_next(git_folder, self.shown, pid)

@@ -235,6 +235,10 @@ class Sites:
         """Those of these folders that are still sites."""
         return ((folder, self.by_folder[folder]) for folder in folders if folder in self.by_folder)
 
+    def stale(self) -> set[str]:
+        """The sites whose inventories the next `refresh` will take again."""
+        return set(self._stale)
+
     def invalidate(self, folders: Iterable[str]) -> None:
         """Have the next `refresh` take these inventories again."""
         self._stale.update(folders)

@@ -47,7 +47,8 @@ class StandIns:
     def make_way(self, pid: int, git_folder: str, by_name: Mapping[bytes, Held]) -> None:
         """Call as this process puts an index in place, with the stand-ins that it would see."""
         for held in next_to_be_patched(pid, git_folder, by_name):
-            if (stand_in := DiskTree().version(held.path)) and stand_in.kind != "other":
+            stand_in = DiskTree().version(held.path)
+            if stand_in and stand_in.kind != "other" and os.fsdecode(stand_in.content) == held.left:
                 kind = stat.S_IFLNK if stand_in.kind == "link" else stat.S_IFREG
                 self._changes.add(held._replace(away_mode=kind | stand_in.mode))
                 self.patcher = pid
