@@ -116,3 +116,13 @@ def test_a_session_on_which_du_fails_is_ended_and_shields_no_other(tmp_path, mon
     meter = quota.DiskMeter()
     assert list(ended(meter, folders, rounds=2)) == ["large"]
     assert list(ended(meter, folders)) == ["broken", "large"]
+
+
+def test_no_session_is_blamed_when_du_cannot_run_at_all(tmp_path, monkeypatch):
+    meter = quota.DiskMeter()
+    with monkeypatch.context() as patch:
+        patch.setattr(quota, "_program", lambda name: str(tmp_path / name))
+        for _ in range(4):
+            with pytest.raises(OSError, match="no session's size can be measured"):
+                ended(meter, {"honest": tmp_path})
+    assert ended(meter, {"honest": tmp_path}) == {}

@@ -5,7 +5,7 @@ free for calls. It runs now and then, so a session can overshoot.
 
 A session can close a folder to its owner with `chmod`. So `du` runs in a user namespace, where it
 has the capability to read all of this account's files. Some machines give it none. There, and
-wherever else `du` fails, a session that stays unmeasured is ended as if it were too large.
+wherever else `du` fails on its files, a session that stays unmeasured is ended as too large.
 """
 
 import asyncio
@@ -91,7 +91,11 @@ async def _measure_each(folders: Mapping[str, Sequence[str]]) -> dict[str, _Meas
     if not together.problem:
         return dict.fromkeys(folders, together)
     # One session's problem must neither hide the others' sizes nor be blamed on them.
-    return {session: await _measure(du, paths) for session, paths in folders.items()}
+    measures = {session: await _measure(du, paths) for session, paths in folders.items()}
+    # Nor is it a session's problem if the gateway cannot run `du` at all, as under a heavy load.
+    if problem := (await _measure(du, [])).problem:
+        raise OSError(f"no session's size can be measured: {problem}")
+    return measures
 
 
 async def _du_command() -> list[str]:
