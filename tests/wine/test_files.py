@@ -7,6 +7,7 @@ import pytest
 from cerco.core.host import fs, locks
 from cerco.core.host.files import (
     Descriptor,
+    Draft,
     list_folder,
     open_folder,
     read_small,
@@ -105,3 +106,10 @@ def test_a_lock_keeps_others_out_but_not_readers_and_ends_with_its_process(profi
 def test_dots_do_not_lead_off_the_drive(folder):
     assert fs.path.isdir(f"/C:/..{folder.removeprefix('/C:')}")
     assert not fs.path.exists(f"/C:/..{folder}")
+
+
+def test_a_draft_lies_beside_a_path_in_the_systems_form(tmp_path):
+    with Draft(str(tmp_path / "file")) as fd:
+        os.write(fd, b"new")
+        assert [name.startswith(".cerco-") for name in os.listdir(tmp_path)] == [True]
+    assert (os.listdir(tmp_path), (tmp_path / "file").read_bytes()) == (["file"], b"new")

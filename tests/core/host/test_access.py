@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.core.host.files import Draft, open_folder, read_small, remove_tree, replace_file
 
 
 @pytest.fixture
@@ -61,3 +61,17 @@ def test_a_deep_locked_tree_is_removed_without_following_links(root, monkeypatch
     os.chmod("deep/deep", 0)
     remove_tree(f"{root}/deep")
     assert (os.listdir(root), os.listdir(root / "kept")) == (["kept"], ["file"])
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_an_interrupted_draft_leaves_one_whole_file(tmp_path, monkeypatch, is_in_place):
+    def interrupted(*paths, real=os.rename, **folders):
+        if is_in_place:
+            real(*paths, **folders)
+        raise KeyboardInterrupt
+
+    (file := tmp_path / "file").write_text("old")
+    monkeypatch.setattr(os, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt), Draft(str(file)) as fd:
+        os.write(fd, b"new")
+    assert (os.listdir(tmp_path), file.read_text()) == (["file"], "new" if is_in_place else "old")

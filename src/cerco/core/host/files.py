@@ -108,11 +108,11 @@ def draft_name() -> str:
 
 
 class Draft:
-    """Cerco's one atomic write: a new file that replaces `path` at the end of a `with` block.
+    """An atomic write: a new file that replaces `path` at the end of a `with` block.
 
     The block writes to the descriptor. If it raises, the draft is removed and `path` stays as it
     was. A link at `path` is replaced, not followed. The draft lies beside `path`, unless `at` names
-    another place on the same file system. With `syncs` the content also survives a power cut.
+    another place on the same file system. With `syncs` a power cut cannot tear the file either.
     """
 
     def __init__(
@@ -125,7 +125,8 @@ class Draft:
         syncs: bool = False,
     ) -> None:
         self._path, self._folder, self._syncs = path, dir_fd, syncs
-        self._draft = at or fs.path.join(fs.path.dirname(path), draft_name())
+        # On Windows this takes the system's form of a path as well as Cerco's.
+        self._draft = at or path.removesuffix(os.path.basename(path)) + draft_name()
         self._fd = fs.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=dir_fd)
         self.is_wanted = True  # the block may clear this, to have the draft removed after all
 
@@ -145,7 +146,13 @@ class Draft:
                 is_in_place = True
         finally:
             if not is_in_place:
-                fs.unlink(self._draft, dir_fd=self._folder)
+                self._remove()
+
+    def _remove(self) -> None:
+        try:
+            fs.unlink(self._draft, dir_fd=self._folder)
+        except FileNotFoundError:
+            return  # Ctrl-C came just after the rename, and must not be hidden by this error
 
 
 def replace_file(name: str, data: bytes, *, dir_fd: int | None = None, mode: int = 0o600) -> None:

@@ -9,6 +9,7 @@ import termios
 from threading import Lock
 
 from cerco.core.backend import OwnTerminal
+from cerco.core.host.files import Descriptor
 from cerco.core.linux.grants import LandlockGrant
 
 if sys.platform != "linux":
@@ -25,13 +26,21 @@ class SpareTerminals:
     def __init__(self) -> None:
         self._paths: dict[int, str] = {}  # by master
         self._lock = Lock()
+        self._free: list[int] = []
         _open.add(self)
-        for _ in range(_COUNT if len(_open) <= _SANDBOXES_WITH_ALL else 1):
-            master, slave = os.openpty()
+        try:
+            for _ in range(_COUNT if len(_open) <= _SANDBOXES_WITH_ALL else 1):
+                self._open_spare()
+        except OSError:
+            self.close()
+            raise
+
+    def _open_spare(self) -> None:
+        master, slave = os.openpty()
+        self._free.append(master)
+        with Descriptor(slave):
             self._paths[master] = os.ttyname(slave)
             self._usual = termios.tcgetattr(slave)
-            os.close(slave)
-        self._free = list(self._paths)
 
     def grants(self) -> list[LandlockGrant]:
         return [LandlockGrant(path, "device") for path in self._paths.values()]
