@@ -22,7 +22,7 @@ if sys.platform != "linux":
 _INIT = "cerco.core.linux.init"
 _PARTS = "kernel wire mount tree account spawn meter space limits leader jobs serve confine start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
-SUPERVISED_SERVER: tuple[str, ...] = ("cerco.core.host.files", *SERVER)
+LANDLOCK_SERVER: tuple[str, ...] = ("cerco.core.host.files", *SERVER)
 WIRE = (kernel.__name__, wire.__name__)  # what every helper needs
 MOUNT_HELPER = (*WIRE, f"{_INIT}.mount")
 

@@ -115,7 +115,7 @@ class LandlockPlan(NamedTuple):
         home = PrivateHome(self.perimeter, has_mounts=False)
         try:
             home.prepare()
-            init = bundle.Helper(bundle.SUPERVISED_SERVER)
+            init = bundle.Helper(bundle.LANDLOCK_SERVER)
         except OSError as error:
             home.close()
             raise SandboxError(f"the sandbox could not start: {printable(str(error))}") from None

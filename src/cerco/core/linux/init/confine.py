@@ -8,10 +8,10 @@ in the folder above).
 Under the bubblewrap backend the init is born in new user, PID, network, IPC and UTS namespaces
 (`bwrap_arguments.py`). Its root is then an empty read-only folder, in which only what the policy
 shows is mounted. A write outside the workspace therefore meets a read-only mount, and the kernel
-answers EROFS. In a folder that is not shown it is ENOENT. Or the write lands in the sandbox's own
-home or /tmp, which are not the host's. The landlock backend has no namespaces and no mounts. There
-the ruleset (`grants.py`) allows writes only beneath the writable folders, and the kernel answers
-EACCES.
+answers EROFS. In a folder that is not shown it is ENOENT. Only /tmp, /var/tmp and the home take
+other writes, and those are the sandbox's own. The landlock backend has no namespaces and no mounts.
+There the ruleset (`grants.py`) allows writes only beneath the writable folders, and the kernel
+answers EACCES. Landlock cannot restrict `chmod` and its like, so the host does (`emulation/`).
 
 A step that fails raises an error, so the init ends without having run anything.
 """

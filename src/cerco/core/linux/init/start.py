@@ -34,12 +34,12 @@ def main() -> None:
         return
     names: list[str]
     setup: Confinement
-    tmpdir: str
+    tmpdir: str  # only the landlock backend has one
     names, setup, tmpdir = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
     try:
         if tmpdir:
-            _supervise(control, given, setup)
+            _serve_in_child(control, given, setup)
         else:
             _serve(control, given, setup, mounting or Mounting(control, []))
     finally:
@@ -52,7 +52,7 @@ def main() -> None:
             remove_tree(tmpdir)
 
 
-def _supervise(control: _socket.socket, given: dict[str, int], setup: Confinement) -> None:
+def _serve_in_child(control: _socket.socket, given: dict[str, int], setup: Confinement) -> None:
     """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     gone, held = posix.pipe()
