@@ -235,4 +235,4 @@ def test_qemu_that_the_policy_opens_or_hides_is_refused(stand_in, here, folder, 
     os.environ["CERCO_QEMU"] = str(stand_in.rename(here.ws / folder / "qemu"))
     plan = compile_plan(load_perimeter(str(here.ws), None, None, Host.current(), Disk()), Disk())
     with pytest.raises(BackendError, match=words):
-        plan.launch("run", terminal=False, extras=None)
+        plan.launch("run", terminal=False, launch_options=None)

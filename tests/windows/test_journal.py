@@ -60,9 +60,9 @@ def dies_at(step, folder, action):
     if (pid := os.fork()) == 0:
         try:
             journal, machine = opened(folder)
-            steps, replace = itertools.count(), os.replace
+            steps, rename = itertools.count(), os.rename
             machine.step = lambda: next(steps) == step and os._exit(9)
-            os.replace = lambda *names: (machine.step(), replace(*names), machine.step())
+            os.rename = lambda *names, **_: (machine.step(), rename(*names), machine.step())
             getattr(journal, action)(CHANGES)
             os._exit(0)
         finally:
