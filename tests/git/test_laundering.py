@@ -395,3 +395,56 @@ def test_a_granted_folder_cannot_be_made_the_hooks(repo, granted):
     repo.sh(f'git config core.hooksPath "$(realpath {granted})"; {script}', "--write", granted)
     repo.git("commit", "-q", "--allow-empty", "-m", "mine")
     assert not (repo.root / "ran").exists()
+
+
+NAMED_BY_LINKS = """
+    mkdir -p out/r/g out/r/.githooks; cp draft out/r/.githooks/pre-commit
+    ln -s r/.githooks/pre-commit out/l; ln -s $PWD/out out/r/.husky; ln -s $PWD/out out/r/g/hooks
+    sleep 0.2; mv out/r/g out/r/.git
+"""
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("runs", [1, 2])
+@pytest.mark.parametrize(
+    ("granted", "plant", "target"),
+    [
+        ("out", NAMED_BY_LINKS, ".githooks/pre-commit"),
+        ("sub/.claude/hooks", "cp draft sub/.claude/hooks/a.sh", ".claude/hooks/a.sh"),
+        ("sub/.mcp.json", "cp draft sub/.mcp.json", ".mcp.json"),
+    ],
+    ids=["unrelated folder", "hooks", "file"],
+)
+def test_what_a_grant_lets_in_passes_nowhere_else(repo, granted, plant, target, runs):
+    repo.git("init", "-q", "sub")
+    repo.git("config", "core.hooksPath", ".githooks")
+    for name in ("out/kept", "sub/.claude/hooks/kept", "sub/.mcp.json", target):
+        repo.write(name, "{}\n").chmod(0o755)
+    repo.write("draft", "planted\n").chmod(0o755)
+    scripts = [f"{plant}\nsleep 0.3", f"mv -f draft {target}"]
+    for script in scripts if runs == 2 else ["\n".join(scripts)]:
+        repo.sh(script, "--write", granted)
+    assert (repo.ws / target).read_text() == "{}\n"
+    copies = (repo.ws / each for each in (f"sub/{target}", f"out/r/{target}"))
+    assert [each.read_text() for each in copies if each.exists()] == ["planted\n"]
+
+
+@pytest.mark.parametrize(
+    ("hooks", "granted"),
+    [(".husky/_", ".husky/_"), ("{ws}/.git/hooks", ".git/hooks")],
+)
+def test_a_hooks_folders_grant_covers_a_hook_that_was_held(repo, hooks, granted):
+    repo.git("config", "core.hooksPath", hooks := hooks.format(ws=repo.ws))
+    hook = repo.write(f"{hooks}/pre-push", "old\n")
+    script = f"echo new > draft; mv -f draft {hook}"
+    repo.sh(script)
+    assert hook.read_text() == "old\n"
+    result = repo.sh(f"echo new > {hook}", "--write", granted)
+    assert (result.returncode, hook.read_text()) == (0, "new\n"), result.stderr
+
+
+def test_a_grant_of_huskys_folder_covers_a_new_hook_beneath_it(repo):
+    repo.git("config", "core.hooksPath", ".husky/_")
+    repo.write(".husky/_/h", "old\n")
+    result = repo.sh("echo new > .husky/_/pre-push", "--write", ".husky")
+    assert (result.stderr, (repo.ws / ".husky/_/pre-push").read_text()) == ("", "new\n")

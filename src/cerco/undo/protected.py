@@ -209,7 +209,9 @@ class EditJudge:
     def _take_stock(self, known: dict[str, Item], held: HeldBack) -> None:
         """Notes the judged files that exist now, and keeps the repository's own set-up in place."""
         for path, item in known.items():
-            if item.role != "index" and (version := self.before.version(path)):
+            # What a grant let in at one place must not come to pass in every repository.
+            is_persons = item.role != "index" and not self.is_lifted(item)
+            if is_persons and (version := self.before.version(path)):
                 self.records.remember(item, version)
             if edit := self._edits.get(path):
                 self.edited_items[edit.path] = item

@@ -165,7 +165,7 @@ class JudgedFiles:
         if not self._has_held:
             return []
         for held in self.holder.changes.all():
-            if self._is_judged(held.path) and (blank := self.holder.blank_again(held)):
+            if self._is_still_judged(held) and (blank := self.holder.blank_again(held)):
                 self.known[held.path] = blank
                 self.has_news = True
         return list(filter(self._is_fit_to_show, self.holder.changes.all()))
@@ -175,7 +175,12 @@ class JudgedFiles:
         version = self.known.get(held.path)
         if not held.is_shown or version is None or version.kind == "other":
             return False
-        return os.fsdecode(version.content) == held.left and self._is_judged(held.path)
+        return os.fsdecode(version.content) == held.left and self._is_still_judged(held)
+
+    def _is_still_judged(self, held: Held) -> bool:
+        """This sandbox may have a grant that the one which held the version lacked."""
+        item = self._items.get(held.path)
+        return self._is_judged(held.path, item.grant if item else "")
 
     def work_trees_with_mounts(self) -> set[str]:
         return {item.top for path, item in self._items.items() if self._is_mounted(path)}
@@ -417,7 +422,11 @@ class JudgedFiles:
         done = self.sites.refresh(tree)
         self._forget_if_role_changed(done)
         changes = self._changes(done)
-        self._put_off_doubtful_grants(changes)
+        granted = {
+            path: changes.pop(path)
+            for path, change in list(changes.items())
+            if self._is_lifted_by_folder(path, change.items[0].grant)
+        }
         self._follow_moves(changes)
         hosts = {path for path, each in changes.items() if self._is_by_host(path, each, is_hosts)}
         named = self._named_by_host(changes, hosts, earlier_person, tree)
@@ -434,6 +443,7 @@ class JudgedFiles:
                 self.sites.invalidate(change.sites)
                 if is_final or not self._is_unfinished(item, change.version, tree):
                     rejected.append(rejection)
+        self._accept_if_settled(granted, may_be_settled=is_final and not rejected)
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_hosts)
@@ -442,18 +452,19 @@ class JudgedFiles:
             rejected += [RejectedVersion(item, None) for item in missing]
         return rejected
 
-    def _put_off_doubtful_grants(self, changes: dict[str, NewVersion]) -> None:
-        """A site whose inventory is older than a file has had no say in lifting its protection."""
-        lifted = [
-            p for p, each in changes.items() if self._is_lifted_by_folder(p, each.items[0].grant)
-        ]
-        if not lifted:
-            return
-        self.sites.poll()
-        stale = self.sites.stale()
-        for path in lifted:
-            if not stale.issubset(changes[path].sites):
-                self.sites.invalidate(changes.pop(path).sites)
+    def _accept_if_settled(self, granted: dict[str, NewVersion], *, may_be_settled: bool) -> None:
+        """Accept the changes that a folder's grant exempts, once nothing else is in question.
+
+        The way that leads to them may be a link or a setting that is about to be held, and a site
+        with an older inventory has had no say yet. Until then they stay on the disk, unknown.
+        """
+        if granted and may_be_settled:
+            self.sites.poll()
+        for change in granted.values():
+            if may_be_settled and not self.sites.has_stale:
+                self._accept(change.items[0], change.version, is_persons=True)
+            else:
+                self._postponed.update(change.sites)
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
@@ -737,6 +748,11 @@ class JudgedFiles:
         self._writing_since.pop(path, None)
         self.has_news = self.has_news or item.role != "index"
         if item.role != "index" and (is_persons or item.role == "config"):
+            self._remember(item, version)
+
+    def _remember(self, item: Item, version: Version) -> None:
+        """What is remembered passes at the same place in any repository. A grant gives less."""
+        if self._is_judged(item.path, item.grant) or not self._is_writable(item.path):
             self._records.remember(item, version)
 
     def _note_passed(self, item: Item) -> None:
@@ -798,7 +814,7 @@ class JudgedFiles:
             version = self.known.get(path)
             if item.role == "index" or version is None:
                 continue
-            self._records.remember(item, version)
+            self._remember(item, version)
             # If this fails, the version would only be held on its return.
             with contextlib.suppress(OSError, CercoError):
                 if item.role == "startup" and version.kind != "other":

@@ -235,9 +235,9 @@ class Sites:
         """Those of these folders that are still sites."""
         return ((folder, self.by_folder[folder]) for folder in folders if folder in self.by_folder)
 
-    def stale(self) -> set[str]:
-        """The sites whose inventories the next `refresh` will take again."""
-        return set(self._stale)
+    @property
+    def has_stale(self) -> bool:
+        return bool(self._stale)
 
     def invalidate(self, folders: Iterable[str]) -> None:
         """Have the next `refresh` take these inventories again."""
