@@ -429,22 +429,44 @@ def test_what_a_grant_lets_in_passes_nowhere_else(repo, granted, plant, target, 
     assert [each.read_text() for each in copies if each.exists()] == ["planted\n"]
 
 
-@pytest.mark.parametrize(
-    ("hooks", "granted"),
-    [(".husky/_", ".husky/_"), ("{ws}/.git/hooks", ".git/hooks")],
-)
-def test_a_hooks_folders_grant_covers_a_hook_that_was_held(repo, hooks, granted):
-    repo.git("config", "core.hooksPath", hooks := hooks.format(ws=repo.ws))
+@pytest.mark.parametrize("hooks", [".husky/_", ".githooks"])
+def test_a_hooks_folders_grant_covers_a_hook_that_was_held(repo, hooks):
+    repo.git("config", "core.hooksPath", hooks)
     hook = repo.write(f"{hooks}/pre-push", "old\n")
     script = f"echo new > draft; mv -f draft {hook}"
     repo.sh(script)
     assert hook.read_text() == "old\n"
-    result = repo.sh(f"echo new > {hook}", "--write", granted)
+    result = repo.sh(f"echo new > {hook}", "--write", hooks)
     assert (result.returncode, hook.read_text()) == (0, "new\n"), result.stderr
 
 
-def test_a_grant_of_huskys_folder_covers_a_new_hook_beneath_it(repo):
-    repo.git("config", "core.hooksPath", ".husky/_")
-    repo.write(".husky/_/h", "old\n")
-    result = repo.sh("echo new > .husky/_/pre-push", "--write", ".husky")
-    assert (result.stderr, (repo.ws / ".husky/_/pre-push").read_text()) == ("", "new\n")
+@pytest.mark.lengthy
+@pytest.mark.parametrize("runs", [1, 2])
+@pytest.mark.parametrize("more", ["", '[remote "o"]\nurl = ../sub\n'], ids=["alone", "remote"])
+def test_a_file_among_granted_hooks_is_judged_when_it_becomes_a_config(repo, more, runs):
+    repo.git("init", "-q", "sub")
+    repo.write("draft", f"[core]\nfsmonitor = touch {repo.root}/ran\n{more}")
+    data = "sub/.git/hooks/g"
+    plant = f"mkdir {data}; cp draft {data}/config; sleep 0.1"
+    wire = f"""
+        mkdir {data}/objects {data}/refs x; echo 'ref: refs/heads/m' > {data}/HEAD
+        echo 'gitdir: ../{data}' > x/.git
+        git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),x; sleep 0.2
+    """
+    for script in [plant, wire] if runs == 2 else [plant + wire]:
+        told = repo.sh(script, "--write", "sub/.git/hooks").stderr
+    repo.host("git", "status")
+    assert not (repo.root / "ran").exists() and "g/config" in told
+    repo.write(f"{data}/config", (repo.ws / "draft").read_text())
+    repo.host("git", "status")
+    assert (repo.root / "ran").exists()
+
+
+@pytest.mark.lengthy
+def test_a_second_sandbox_leaves_the_hooks_that_the_first_was_granted(repo):
+    repo.git("init", "-q", "sub")
+    hook = repo.write("sub/.git/hooks/pre-push", "old\n")
+    script = f"echo new > {hook}; sleep 0.5; echo written; read go"
+    first = repo.background(script, "--write", "sub/.git/hooks")
+    assert first.stdout.readline() == "written\n"
+    assert (repo.sh("true").stderr, hook.read_text()) == ("", "new\n")

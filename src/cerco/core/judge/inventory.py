@@ -94,9 +94,7 @@ def merged(earlier: Item | None, later: Item) -> Item:
         return later
     # A file with two roles gets one in which no change is inert.
     item = earlier if earlier.role == later.role else later._replace(role="program")
-    wider, narrower = sorted((earlier.grant, later.grant), key=len)
-    # Whoever grants a folder of such a name means the hooks in it, however git comes to them.
-    return item._replace(grant=wider if wider.endswith(("/.husky", "/.git/hooks")) else narrower)
+    return item._replace(grant=max(earlier.grant, later.grant, key=len))
 
 
 class _Context(NamedTuple):

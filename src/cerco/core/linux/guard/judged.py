@@ -120,6 +120,7 @@ class JudgedFiles:
         self._moves: Moves | None = None
         self._has_accepted = False  # a version of the sandbox's, since it was last idle
         self._items: dict[str, Item] = {}
+        self._known_by_grant: set[str] = set()  # unjudged, because their folder is granted
         self._gone: dict[str, tuple[Version, float]] = {}  # each with the time of its removal
         self._writing_since: dict[str, float] = {}
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
@@ -421,12 +422,9 @@ class JudgedFiles:
         disk = tree.disk
         done = self.sites.refresh(tree)
         self._forget_if_role_changed(done)
+        self._forget_if_grant_ends(done)
         changes = self._changes(done)
-        granted = {
-            path: changes.pop(path)
-            for path, change in list(changes.items())
-            if self._is_lifted_by_folder(path, change.items[0].grant)
-        }
+        self._accept_granted(changes)
         self._follow_moves(changes)
         hosts = {path for path, each in changes.items() if self._is_by_host(path, each, is_hosts)}
         named = self._named_by_host(changes, hosts, earlier_person, tree)
@@ -443,7 +441,6 @@ class JudgedFiles:
                 self.sites.invalidate(change.sites)
                 if is_final or not self._is_unfinished(item, change.version, tree):
                     rejected.append(rejection)
-        self._accept_if_settled(granted, may_be_settled=is_final and not rejected)
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_hosts)
@@ -452,19 +449,23 @@ class JudgedFiles:
             rejected += [RejectedVersion(item, None) for item in missing]
         return rejected
 
-    def _accept_if_settled(self, granted: dict[str, NewVersion], *, may_be_settled: bool) -> None:
-        """Accept the changes that a folder's grant exempts, once nothing else is in question.
-
-        The way that leads to them may be a link or a setting that is about to be held, and a site
-        with an older inventory has had no say yet. Until then they stay on the disk, unknown.
-        """
-        if granted and may_be_settled:
-            self.sites.poll()
-        for change in granted.values():
-            if may_be_settled and not self.sites.has_stale:
+    def _accept_granted(self, changes: dict[str, NewVersion]) -> None:
+        """Take the changes that a folder's grant exempts out of `changes`, and accept them."""
+        for path, change in list(changes.items()):
+            if self._is_lifted_by_folder(path, change.items[0].grant):
                 self._accept(change.items[0], change.version, is_persons=True)
-            else:
-                self._postponed.update(change.sites)
+                del changes[path]
+
+    def _forget_if_grant_ends(self, folders: Collection[str]) -> None:
+        """A file that was let in as a hook must be judged if it turns up as a config, say."""
+        for _, site in self.sites.among(folders if self._known_by_grant else ()):
+            for path in self._known_by_grant & site.items.keys():
+                if self._is_lifted_by_folder(path, site.items[path].grant):
+                    continue
+                self._known_by_grant.discard(path)
+                # If the grant itself was taken back, what it let in until then stays.
+                if any(is_within(path, each) for each in self.baseline.lifted):
+                    self.known.pop(path, None)
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
@@ -752,8 +753,11 @@ class JudgedFiles:
 
     def _remember(self, item: Item, version: Version) -> None:
         """What is remembered passes at the same place in any repository. A grant gives less."""
+        self._known_by_grant.discard(item.path)
         if self._is_judged(item.path, item.grant) or not self._is_writable(item.path):
             self._records.remember(item, version)
+        elif item.path not in self.baseline.lifted:
+            self._known_by_grant.add(item.path)
 
     def _note_passed(self, item: Item) -> None:
         """Call before a sandbox's version becomes the known one."""
@@ -785,7 +789,9 @@ class JudgedFiles:
         for path in sorted(self.known.keys() - live):
             role: Role = "policy" if path.endswith(f"/{PROJECT_FILE}") else "program"
             item = self._items.get(path) or Item(path, role, path, self.judged_scope.workspace, "")
-            is_by_host = self._is_mounted(path) or is_hosts(path)
+            # A version that only a grant let in must get no right to come back.
+            is_by_host = self._is_mounted(path) or is_hosts(path) or path in self._known_by_grant
+            self._known_by_grant.discard(path)
             if path in self.anchored and not is_by_host:
                 if not os.path.lexists(path) or os.path.isdir(path):
                     missing.append(item)
@@ -815,6 +821,8 @@ class JudgedFiles:
             if item.role == "index" or version is None:
                 continue
             self._remember(item, version)
+            if path in self._known_by_grant:
+                continue
             # If this fails, the version would only be held on its return.
             with contextlib.suppress(OSError, CercoError):
                 if item.role == "startup" and version.kind != "other":

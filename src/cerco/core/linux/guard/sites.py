@@ -235,10 +235,6 @@ class Sites:
         """Those of these folders that are still sites."""
         return ((folder, self.by_folder[folder]) for folder in folders if folder in self.by_folder)
 
-    @property
-    def has_stale(self) -> bool:
-        return bool(self._stale)
-
     def invalidate(self, folders: Iterable[str]) -> None:
         """Have the next `refresh` take these inventories again."""
         self._stale.update(folders)
