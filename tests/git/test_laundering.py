@@ -470,3 +470,20 @@ def test_a_second_sandbox_leaves_the_hooks_that_the_first_was_granted(repo):
     first = repo.background(script, "--write", "sub/.git/hooks")
     assert first.stdout.readline() == "written\n"
     assert (repo.sh("true").stderr, hook.read_text()) == ("", "new\n")
+
+
+@pytest.mark.lengthy
+def test_a_review_cannot_make_a_config_of_a_file_among_granted_hooks(mounted):
+    d, data = mounted, "sub/.git/hooks/g"
+    d.git("init", "-q", "sub")
+    d.write(f"{data}/config", f"[core]\nfsmonitor = touch {d.root}/ran\n")
+    wire = f"""
+        mkdir {data}/objects {data}/refs x; echo 'ref: refs/heads/m' > {data}/HEAD
+        echo 'gitdir: ../{data}' > x/.git
+        git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),x
+    """
+    d.sh(wire, "--review", "--write", "sub/.git/hooks")
+    applied = d.cerco("apply")
+    d.host("git", "status")
+    assert not (d.root / "ran").exists()
+    assert "g/config" in applied.stderr and not (d.ws / "x/.git").exists()

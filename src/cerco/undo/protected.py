@@ -220,11 +220,12 @@ class EditJudge:
                 held[self._relative(path)] = None
 
     def _judge_round(
-        self, tree: EditedTree, items: dict[str, Item], known: Collection[str], held: HeldBack
+        self, tree: EditedTree, items: dict[str, Item], known: dict[str, Item], held: HeldBack
     ) -> None:
         refused = []
         for path, item in items.items():
-            is_known = path in known
+            # A file that a grant has exempted so far is new to the judge once that ends.
+            is_known = path in known and (self.is_lifted(item) or not self.is_lifted(known[path]))
             if self._needs_verdict(item, is_known, held) and not self._is_as_at_start(
                 item, held, tree
             ):
