@@ -487,3 +487,27 @@ def test_a_review_cannot_make_a_config_of_a_file_among_granted_hooks(mounted):
     d.host("git", "status")
     assert not (d.root / "ran").exists()
     assert "g/config" in applied.stderr and not (d.ws / "x/.git").exists()
+
+
+@pytest.mark.lengthy
+def test_granted_hooks_stay_when_the_person_points_git_at_them(mounted):
+    hook = mounted.write(".husky/_/pre-commit", "mine\n")
+    process = mounted.background("read go", "--write", ".husky")
+    mounted.git("config", "core.hooksPath", ".husky/_")
+    assert (process.communicate("\n", 20)[1], hook.read_text()) == ("", "mine\n")
+
+
+def test_an_undo_restores_a_hook_in_a_granted_subfolder(repo):
+    hook = repo.write(".git/hooks/pre-commit.d/a", "mine\n")
+    repo.sh(f"echo agent > {hook}; touch f", "--write", str(hook.parent))
+    assert hook.read_text() == "agent\n"
+    repo.cerco("undo")
+    assert hook.read_text() == "mine\n"
+
+
+def test_a_granted_workspace_that_is_named_hooks_exempts_no_link(repo):
+    repo.ws = repo.ws.rename(repo.ws.with_name("hooks"))
+    victim = repo.write(repo.home / "victim", "")
+    told = repo.sh(f"ln -sf {victim} .git/logs/HEAD", "--write", ".").stderr
+    repo.git("commit", "-q", "--allow-empty", "-m", "mine")
+    assert victim.read_text() == "" and ".git/logs/HEAD" in told

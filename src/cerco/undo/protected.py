@@ -404,7 +404,8 @@ class EditJudge:
         return is_setup and item.top == self._workspace
 
     def is_lifted(self, item: Item) -> bool:
-        inside = (path for path in (item.path, item.grant) if is_within(path, self._workspace))
+        covering = (p for p in (item.path, *ancestors(item.path)) if is_within(p, item.grant))
+        inside = (path for path in covering if is_within(path, self._workspace))
         return any(self._boundary.levels.get(self._relative(path)) == LIFTED for path in inside)
 
     def _is_writable(self, path: str) -> bool:

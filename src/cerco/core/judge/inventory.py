@@ -207,7 +207,8 @@ class _Search:
 
     def check_link(self, link: str) -> None:
         if is_risky_link(link, self._tree, self._person.places):
-            hooks = next((each for each in ancestors(link) if name_of(each) == "hooks"), "")
+            in_git = (each for each in ancestors(link) if ".git/" in each)
+            hooks = next((each for each in in_git if name_of(each) == "hooks"), "")
             self._note(link, _Context("link", parent_of(link), grant=hooks))
 
     def start_from(self, folder: str, is_opened: bool) -> None:

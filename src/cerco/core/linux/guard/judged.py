@@ -463,9 +463,15 @@ class JudgedFiles:
                 if self._is_lifted_by_folder(path, site.items[path].grant):
                     continue
                 self._known_by_grant.discard(path)
-                # If the grant itself was taken back, what it let in until then stays.
-                if any(is_within(path, each) for each in self.baseline.lifted):
+                # It stays if the person took the grant back, or gave the file its new use.
+                is_granted = any(is_within(path, each) for each in self.baseline.lifted)
+                if is_granted and not self._has_new_config_from_host(site):
                     self.known.pop(path, None)
+
+    def _has_new_config_from_host(self, site: Site) -> bool:
+        configs = (path for path, item in site.items.items() if item.role == "config")
+        mounted = (path for path in configs if path in self.known and self._is_mounted(path))
+        return any(self.known[path] != site.versions[path] for path in mounted)
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
