@@ -43,15 +43,13 @@ def pytest_xdist_auto_num_workers():
     return (os.cpu_count() or 1) + 1
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(hookwrapper=True)  # the older form, which the guests' pytest needs
 def pytest_collection():
     """What is collected lives to the end, so the garbage collector need never look at it."""
     gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -92,7 +90,8 @@ def accounts():
     """Root's home is closed to others, so the launcher uses a copy of Cerco that all can read."""
     with tempfile.TemporaryDirectory(prefix="cerco-test-", dir=SCRATCH) as folder:
         os.chmod(folder, 0o755)
-        shutil.copytree(Path(cerco.__file__).parent, f"{folder}/cerco")
+        compiled = shutil.ignore_patterns("__pycache__")  # which another worker may be writing
+        shutil.copytree(Path(cerco.__file__).parent, f"{folder}/cerco", ignore=compiled)
         compileall.compile_dir(folder, quiet=1)
         launcher = Path(folder, "launch.py")
         launcher.write_text(

@@ -90,7 +90,7 @@ def test_a_start_that_must_wait_says_so(store, profile):
     local = winpaths.internal(str(profile.local))
     code = f"""if True:
         from cerco.backends.windows import state
-        store.local_data, store._TRIES_IN_SILENCE = lambda: {local!r}, 1
+        state.local_data, state._TRIES_IN_SILENCE = lambda: {local!r}, 1
         with state.WindowsState().journal(): print("in")"""
     with store.journal():
         waiter = profile.start("-c", code)
