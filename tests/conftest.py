@@ -37,12 +37,6 @@ def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help=meaning)
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """A test spends a fifth of its time waiting, so one worker a core would leave it idle."""
-    return (os.cpu_count() or 1) + 1
-
-
 @pytest.hookimpl(hookwrapper=True)  # the older form, which the guests' pytest needs
 def pytest_collection():
     """What is collected lives to the end, so the garbage collector need never look at it."""

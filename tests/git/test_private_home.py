@@ -102,6 +102,7 @@ def test_it_is_the_closed_folder_that_keeps_the_fetch_out(ordinary):
     assert ordinary.sh("git -C ~/r log --format=%s").stdout == "x\n"  # a second comes and goes
     assert not springs(ordinary)
     os.kill(process.pid, signal.SIGSTOP)  # or its guard would close the folder again
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOWAIT)
     private_of(ordinary).chmod(0o700)
     assert springs(ordinary)
 

@@ -94,7 +94,10 @@ def merged(earlier: Item | None, later: Item) -> Item:
         return later
     # A file with two roles gets one in which no change is inert.
     item = earlier if earlier.role == later.role else later._replace(role="program")
-    return item._replace(grant=max(earlier.grant, later.grant, key=len))
+    wider, narrower = sorted((earlier.grant, later.grant), key=len)
+    # Husky generates git's hooks in `.husky/_`, and a grant of `.husky` means those too.
+    is_huskys = name_of(wider) == ".husky" and narrower == f"{wider}/_" != item.path
+    return item._replace(grant=wider if is_huskys else narrower)
 
 
 class _Context(NamedTuple):
