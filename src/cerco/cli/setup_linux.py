@@ -13,8 +13,8 @@ from cerco.cli import printing
 from cerco.core.backend import UnavailableError
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.linux import bwrap_program, remedies
-from cerco.core.linux.bwrap_arguments import SYSTEM_FOLDERS
 from cerco.core.linux.remedies import Remedy, RootCommand
 from cerco.errors import BackendError, UsageError
 

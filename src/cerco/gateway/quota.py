@@ -22,10 +22,9 @@ from typing import NamedTuple
 from cerco.core.host import fs
 from cerco.core.host.files import BY_DESCRIPTOR, split_descriptor
 from cerco.core.host.folders import PRIVATE
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.posix.home_lock import closed_part
 
-# Never PATH, on which a folder may be some agent's to write.
-_SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
 _MAY_READ_ALL = (
     *("--unshare-user", "--cap-add", "CAP_DAC_READ_SEARCH"),
     *("--die-with-parent", "--ro-bind", "/", "/", "--chdir", "/", "--"),
@@ -108,7 +107,7 @@ async def _du_command() -> list[str]:
 
 
 def _program(name: str) -> str:
-    return shutil.which(name, path=_SYSTEM_PATH) or f"/usr/bin/{name}"
+    return shutil.which(name, path=":".join(SYSTEM_FOLDERS)) or f"/usr/bin/{name}"
 
 
 async def _measure(du: Sequence[str], paths: Sequence[str]) -> _Measure:

@@ -4,8 +4,8 @@ import os
 import sys
 
 from cerco.core.backend import UnavailableError
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.host.text import printable
-from cerco.core.linux.bwrap_arguments import SYSTEM_FOLDERS
 
 QEMU_VARIABLE = "CERCO_QEMU"
 

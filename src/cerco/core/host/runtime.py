@@ -1,4 +1,4 @@
-"""Where Cerco's own code and its interpreter are."""
+"""Where Cerco's own code, its interpreter and the system's programs are."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import sys
 from cerco.core.host.paths import system_path, typed
 
 PACKAGE_FOLDER = typed(os.path.abspath(os.path.join(__file__, "../../..")))
+# Where to look for a program that runs on the host. Never PATH: a virtual environment or
+# node_modules on it is some agent's to write.
+SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
 
 
 def interpreter() -> str:

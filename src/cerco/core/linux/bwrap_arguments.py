@@ -1,7 +1,5 @@
-"""Where bubblewrap is, and the arguments that it always gets."""
+"""The arguments that bubblewrap always gets."""
 
-# Never PATH: a virtual environment or node_modules on it is some agent's to write.
-SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
 NAMESPACES = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
     *("--unshare-cgroup-try", "--as-pid-1", "--chdir", "/"),

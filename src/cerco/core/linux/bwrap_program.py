@@ -8,8 +8,9 @@ import sys
 from cerco.core.backend import UnavailableError
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.host.text import printable
-from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
+from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import BackendError
 

@@ -11,8 +11,9 @@ import os
 import sys
 from _thread import get_ident
 
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.linux import bundle
-from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
+from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -19,9 +19,10 @@ from typing import TypeVar, TypeVarTuple
 from cerco.core.host import runtime
 from cerco.core.host.files import Descriptor, read_small
 from cerco.core.host.folders import user_name
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.host.text import printable, shell_word
 from cerco.core.linux import bundle
-from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
+from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES
 from cerco.core.linux.init.kernel import libc
 from cerco.core.linux.seccomp import CLONE_NEWUSER
 from cerco.errors import BackendError, NoAccountsError

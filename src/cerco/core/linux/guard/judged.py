@@ -458,7 +458,9 @@ class JudgedFiles:
 
     def _forget_if_grant_ends(self, folders: Collection[str]) -> None:
         """A file that was let in as a hook must be judged if it turns up as a config, say."""
-        for _, site in self.sites.among(folders if self._known_by_grant else ()):
+        if not self._known_by_grant:
+            return
+        for _, site in self.sites.among(folders):
             for path in self._known_by_grant & site.items.keys():
                 if self._is_lifted_by_folder(path, site.items[path].grant):
                     continue
