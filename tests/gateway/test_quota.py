@@ -57,7 +57,7 @@ def test_what_lies_in_a_closed_folder_is_counted(own_office):
 
 
 @pytest.mark.lengthy
-def test_without_a_capability_a_folder_that_stays_closed_ends_its_session(own_office):
+def test_without_a_capability_a_closed_folder_costs_no_session_its_work(own_office):
     desk = own_office.desk
     if desk.account.uid == 0:
         pytest.skip("no folder is closed to root")
@@ -71,7 +71,10 @@ def test_without_a_capability_a_folder_that_stays_closed_ends_its_session(own_of
     (desk.home / ".cargo/registry/cache").mkdir(parents=True)
     own_office.edit("agents/support/policy.toml", extends=["rust"])
     visitor = serve(own_office)
-    assert "could not be measured" in hide(visitor(), "d", "chmod 0 d")
+    user = visitor()
+    user.sh("mkdir d; echo mine > d/f; chmod 0 d; sleep 2")
+    assert user.sh("chmod 700 d; cat d/f")["stdout"] == "mine\n"
+    assert "took more than" in hide(visitor(), "open", "mkdir d; chmod 0 d")
     # Cerco closes some folders of its own, which must not count against a session.
     assert visitor().sh("sleep 2")["exit_code"] == 0
     if desk.backend == "bubblewrap" and os.getuid() == 0:
@@ -126,3 +129,12 @@ def test_no_session_is_blamed_when_du_cannot_run_at_all(tmp_path, monkeypatch):
             with pytest.raises(OSError, match="no session's size can be measured"):
                 ended(meter, {"honest": tmp_path})
     assert ended(meter, {"honest": tmp_path}) == {}
+
+
+def test_a_folder_that_du_cannot_open_is_reported_once(tmp_path, monkeypatch, caplog):
+    du = tmp_path / "du"
+    du.write_text("#!/bin/sh\necho 'du: d: Permission denied' >&2\nexec /usr/bin/du \"$@\"\n")
+    du.chmod(0o755)
+    monkeypatch.setattr(quota, "_program", lambda name: str(tmp_path / name))
+    assert ended(quota.DiskMeter(), {"honest": tmp_path}, rounds=4) == {}
+    assert caplog.text.count("session_size is weaker here") == 1

@@ -4,8 +4,9 @@
 free for calls. It runs now and then, so a session can overshoot.
 
 A session can close a folder to its owner with `chmod`. So `du` runs in a user namespace, where it
-has the capability to read all of this account's files. Some machines give it none. There, and
-wherever else `du` fails on its files, a session that stays unmeasured is ended as too large.
+has the capability to read all of this account's files. Some machines give it none. There a closed
+folder goes uncounted and the log says so, since ending its session could cost honest work. If `du`
+fails on a session's files in any other way, and goes on failing, that session is ended.
 """
 
 import asyncio
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 class _Measure(NamedTuple):
     sizes: dict[str, int]  # in bytes, by path
     problem: str  # why the sizes may be too low, or else empty
+    has_closed_folder: bool = False
 
 
 class DiskMeter:
@@ -47,6 +49,7 @@ class DiskMeter:
 
     def __init__(self) -> None:
         self._failures: dict[str, int] = {}
+        self._has_warned = False
 
     async def sessions_to_end(
         self, folders: Mapping[str, Sequence[str]], limit: int
@@ -54,6 +57,9 @@ class DiskMeter:
         """Takes each session's folders, and gives the reason for each session that must end."""
         failures, reasons = {}, {}
         for session, measure in (await _measure_each(folders)).items():
+            if measure.has_closed_folder and not self._has_warned:
+                self._has_warned = True
+                log.warning("limits.session_size is weaker here: closed folders cannot be measured")
             if sum(measure.sizes.get(path, 0) for path in folders[session]) > limit:
                 reasons[session] = f"its files took more than {limit} bytes (limits.session_size)."
             elif measure.problem:
@@ -115,15 +121,16 @@ async def _measure(du: Sequence[str], paths: Sequence[str]) -> _Measure:
     paths = [*paths, os.devnull]
     descriptors = {split_descriptor(path)[0] for path in paths if path.startswith(BY_DESCRIPTOR)}
     try:
-        output, complaint = await _run([*du, "-sk", "--", *paths], descriptors)
+        output, complaint, has_closed_folder = await _run([*du, "-sk", "--", *paths], descriptors)
     except (OSError, ValueError) as error:  # a timeout and an endless line are among these
         return _Measure({}, repr(error))
     sizes = _sizes_in(output, paths)
-    return _Measure(sizes, complaint or ("" if os.devnull in sizes else "du did not finish"))
+    problem = complaint or ("" if os.devnull in sizes else "du did not finish")
+    return _Measure(sizes, problem, has_closed_folder)
 
 
-async def _run(argv: Sequence[str], descriptors: set[int]) -> tuple[bytes, str]:
-    """Gives the output, and the last complaint that is not about a file that has just gone."""
+async def _run(argv: Sequence[str], descriptors: set[int]) -> tuple[bytes, str, bool]:
+    """Gives the output, the last complaint that matters, and whether a folder was closed."""
     process = await asyncio.create_subprocess_exec(
         *argv,
         stdin=subprocess.DEVNULL,
@@ -134,18 +141,20 @@ async def _run(argv: Sequence[str], descriptors: set[int]) -> tuple[bytes, str]:
         limit=_LARGEST_OUTPUT,
     )
     assert process.stdout and process.stderr
-    complaint = b""
+    complaint, has_closed_folder = b"", False
     try:
         async with asyncio.timeout(_PATIENCE):
             async for line in process.stderr:
-                if not line.endswith(b": No such file or directory\n"):
+                if line.endswith(b": Permission denied\n"):
+                    has_closed_folder = True
+                elif not line.endswith(b": No such file or directory\n"):
                     complaint = line
             output, _ = await process.communicate()
     finally:
         if process.returncode is None:
             process.kill()
             await process.communicate()
-    return output, complaint[-300:].decode(errors="replace")
+    return output, complaint[-300:].decode(errors="replace"), has_closed_folder
 
 
 def _sizes_in(output: bytes, paths: Sequence[str]) -> dict[str, int]:
