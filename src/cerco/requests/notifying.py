@@ -17,6 +17,7 @@ from cerco import terminal
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import as_written, name_of
+from cerco.core.host.runtime import SYSTEM_FOLDERS
 from cerco.core.policy.perimeter import Perimeter
 from cerco.requests.request import Request
 
@@ -26,8 +27,6 @@ LEAST_SECONDS_APART = 10
 _TITLE = "Cerco: a request waits"
 _LONGEST_NAME = 100
 _PATIENCE_SECONDS = 5
-# Not PATH, which often has a folder of some workspace on it, such as .venv/bin.
-_SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
 _SERVICE = "org.freedesktop.Notifications"
 
 
@@ -106,7 +105,7 @@ class Notifier:
     def _first_installed(self, commands: dict[str, list[str]]) -> list[str] | None:
         disk, rules = Disk(), self._perimeter().rules
         for name, arguments in commands.items():
-            for folder in _SYSTEM_FOLDERS:
+            for folder in SYSTEM_FOLDERS:
                 real, links = disk.resolve(f"{folder}/{name}")
                 if os.access(real, os.X_OK) and not any(map(rules.is_writable, (real, *links))):
                     return [real, *arguments]
