@@ -10,6 +10,9 @@ Every value here is an HMAC under a key that lies beside the database, and not i
 
 Strangers' rows are capped in number, and so go sooner than the others. They have a chain of their
 own, so that rows only ever leave a chain at its beginning.
+
+The trail is no part of the command's audit log, because amending an entry would break that log's
+chain.
 """
 
 import hmac

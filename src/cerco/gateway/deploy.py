@@ -1,4 +1,8 @@
-"""The cloud-init file and systemd unit for one tenant's own server."""
+"""The cloud-init file and systemd unit for one tenant's own server.
+
+The unit takes away what it can, but leaves open what sandboxes need: namespaces, mounts, an
+uncovered /proc and a cgroup to divide.
+"""
 
 import base64
 import gzip

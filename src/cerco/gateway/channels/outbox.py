@@ -8,6 +8,8 @@ Each address gets its posts in order. A post is "queued", then "sending", and en
   would read as a second payment.
 
 WhatsApp refuses to reach someone who has not written for a day. Such a post is "held" for them.
+
+A post that WhatsApp takes, and later reports as failed for now, is sent again up to ten times.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""One request to a model: through its vendor's SDK, within its budget, and counted."""
+"""One request to a model: through its vendor's SDK, within its budget, and counted.
+
+An endpoint's errors can say what it needs: a Chat Completions endpoint that answers "use
+/v1/responses" is asked there from then on.
+"""
 
 import asyncio
 import importlib

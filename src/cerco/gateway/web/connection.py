@@ -1,6 +1,9 @@
 """uvicorn's HTTP connection on httptools, with the limits and checks that it lacks.
 
 The one on h11 has most of them, but takes a sixth of a tool call's time.
+
+A request has 10 s for its head, and 30 s for its body plus 1 s for each 100 kB. A connection may
+have 32 pipelined requests, and is dropped if its peer reads nothing for 60 s.
 """
 
 import asyncio

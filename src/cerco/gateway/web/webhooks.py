@@ -1,4 +1,12 @@
-"""Webhooks. A message is acknowledged once it is on disk, and answered afterwards."""
+"""Webhooks. A message is acknowledged once it is on disk, and answered afterwards.
+
+The services deliver again whatever gets no 2xx. So an authentic message that is refused for good
+gets 200 with its `denied` object, while a busy gateway or a full disk gives 429 or 503.
+
+Slack proves an event with X-Slack-Signature, which lasts 5 minutes, and WhatsApp with
+X-Hub-Signature-256. Telegram signs nothing, and sends X-Telegram-Bot-Api-Secret-Token. A message's
+ID is remembered for eight days, which is longer than any of them is accepted.
+"""
 
 from fastapi import APIRouter, Request, Response
 
