@@ -94,6 +94,9 @@ def pinned_names(perimeter: Perimeter, disk: Disk) -> set[str]:
     """Returns the writable names that may be neither made nor removed, as rules bind only paths.
 
     Renaming a folder would carry what it holds out from under its rules, or bring something in.
+    `mkdir` cannot be allowed alone, because to Seatbelt moving a prepared folder into place is the
+    same operation. Nor can what arrives be quarantined, as on Linux and Windows, because a command
+    could make its files immovable with `chflags`.
     """
     rules = perimeter.rules
     links = [*perimeter.protected_links, *_repositories_to_be(perimeter, disk)]

@@ -22,6 +22,7 @@ _ALWAYS = {
     "syscalls": "Seatbelt closes operations such as mounts and services, not system calls",
     "cleanup": "processes are found by listing them, so one that keeps forking can outrun the "
     "search; none is ended if Cerco and its supervisor are killed together",
+    # Apple documents only that FSEvents heeds the permissions of the files' owners.
     "view": "the service for file watching may tell the names of hidden files that change",
     "shm": "shared memory cannot be opened by name, and named semaphores are the host's",
     "loopback": "it is the host's, so only published ports can be bound, and Unix sockets only "

@@ -1,4 +1,8 @@
-"""From a perimeter to a whole Seatbelt profile. Everything that is not named here is denied."""
+"""From a perimeter to a whole Seatbelt profile. Everything that is not named here is denied.
+
+The services and sysctls that are opened come from the profiles of Codex and srt, and from their
+users' reports. Some that those open stay closed; docs/backends.md lists them, with the reasons.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -2,6 +2,15 @@
 
 They go straight into the Windows Filtering Platform, so they hold with Windows Firewall switched
 off, and no rule of its own outweighs them. Changing them needs an administrator: hence fixed ports.
+
+They leave two ways out, which together are the `network.dns` gap:
+
+- Windows resolves names in a service that they do not bind. No documented way to stop that for one
+  account was found: Microsoft describes the filtering layer for name resolution only as a way to
+  query recent names.
+- They identify a connection by its token. srt, whose filters are alike, reports that a program can
+  connect anywhere by taking the anonymous token, or a copy of its own without the account's SID,
+  and that only a machine-wide filter would stop it.
 """
 
 import uuid

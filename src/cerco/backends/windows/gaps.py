@@ -26,7 +26,8 @@ ACCOUNT_SIDE_DOORS = {
     "control",
 }
 # A pipe's default ACL lets only its owner write, and that SID among the restricting ones would open
-# every file that the owner may write.
+# every file that the owner may write. Codex and srt do make their account a restricting SID, but
+# here that would let each sandbox write what any other may.
 _PIPES = (
     "a program cannot write to a named pipe that it has made, so Node's children with piped "
     "streams, Python's process pools and Ninja fail"
