@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,14 +16,15 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.judge import git_history
 from cerco.core.judge.editors import STARTUP_FILES
+from cerco.core.judge.indirect import first_to_undo
 from cerco.core.judge.inputs import (
     DiskTree,
     RecordedScope,
     own_configs,
     read_user_settings,
 )
-from cerco.core.judge.inventory import Item, inventory, merged
-from cerco.core.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
+from cerco.core.judge.inventory import Item, exempting_paths, inventory_of_all
+from cerco.core.judge.places import SearchedFolders, Tree, folders_that_would_read, leaves_refs
 from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.presets import PRESETS
 from cerco.errors import CercoError
@@ -195,7 +197,7 @@ class EditJudge:
             tree = self.after(_with_contents(held, self._in_order))
             items = self._inventory(tree, sites)
             count = len(held)
-            self._judge_round(tree, items, known, held)
+            self._judge_round(tree, sites, items, known, held)
             if len(held) > count:
                 continue
             if not self._origin.is_original:
@@ -220,29 +222,36 @@ class EditJudge:
                 held[self._relative(path)] = None
 
     def _judge_round(
-        self, tree: EditedTree, items: dict[str, Item], known: dict[str, Item], held: HeldBack
+        self,
+        tree: EditedTree,
+        sites: list[str],
+        items: dict[str, Item],
+        known: dict[str, Item],
+        held: HeldBack,
     ) -> None:
-        refused = []
-        for path, item in items.items():
+        @cache
+        def judge(item: Item) -> Verdict:
             # A file that a grant has exempted so far is new to the judge once that ends.
-            is_known = path in known and (self.is_lifted(item) or not self.is_lifted(known[path]))
-            if self._needs_verdict(item, is_known, held) and not self._is_as_at_start(
-                item, held, tree
-            ):
-                found = self._verdict(item, is_known, tree)
-                if found.reason:
-                    refused.append((item, found))
-        count = len(held)
-        for item, found in refused:
-            edit = self._edits.get(item.path)
-            if edit and edit.path not in held:
-                self._hold(item, found, held)
-                if version := tree.version(item.path):
-                    self.refused[edit.path] = RefusedEdit(item, version, found)
-        if len(held) > count:
+            was = known.get(item.path)
+            is_known = was is not None and (self.is_lifted(item) or not self.is_lifted(was))
+            if not self._needs_verdict(item, is_known, held):
+                return Verdict()
+            if self._is_as_at_start(item, held, tree):
+                return Verdict()
+            return self._verdict(item, is_known, tree)
+
+        refused = [item for item in items.values() if judge(item).reason]
+        edits = {item.path: edit for item in refused if (edit := self._edits.get(item.path))}
+        edited = {path: items[path] for path, edit in edits.items() if edit.path not in held}
+        first = first_to_undo(edited, judge, tree, lambda view: self._inventory(view, sites))
+        for item in (item for path, item in edited.items() if path in first):
+            self._hold(item, judge(item), held)
+            if version := tree.version(item.path):
+                self.refused[edits[item.path].path] = RefusedEdit(item, version, judge(item))
+        if first:
             return
         # What is still refused is on the disk already, and some edit would wake it.
-        for item, _ in refused:
+        for item in refused:
             wakers = self._wakers(item, items, held)
             held |= dict.fromkeys(wakers)
             if wakers and self._origin.is_review:
@@ -377,13 +386,8 @@ class EditJudge:
             return next(iter(self._objects.chunks(entry)), b"") if entry.has_content else b""
         return b""
 
-    def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
-        items: dict[str, Item] = {}
-        for folder in sites:
-            is_opened = folder == self._workspace
-            for item in inventory(folder, tree, self.records.person, is_opened=is_opened):
-                items[item.path] = merged(items.get(item.path), item)
-        return items
+    def _inventory(self, tree: Tree, sites: list[str]) -> dict[str, Item]:
+        return inventory_of_all(sites, tree, self.records.person, self._workspace)
 
     def _note_new_commits(self) -> None:
         """Records them as the agent's, or the next sandbox would take them for the person's."""
@@ -404,7 +408,7 @@ class EditJudge:
         return is_setup and item.top == self._workspace
 
     def is_lifted(self, item: Item) -> bool:
-        covering = (p for p in (item.path, *ancestors(item.path)) if is_within(p, item.grant))
+        covering = exempting_paths(item.path, item.grant)
         inside = (path for path in covering if is_within(path, self._workspace))
         return any(self._boundary.levels.get(self._relative(path)) == LIFTED for path in inside)
 

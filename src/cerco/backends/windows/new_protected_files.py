@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import cache
 
 from cerco.backends.windows.grants import lies_in_write
 from cerco.core.denials import Denial
@@ -14,6 +15,7 @@ from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.judge.git_history import note_tips
+from cerco.core.judge.indirect import first_to_undo
 from cerco.core.judge.inputs import (
     DiskTree,
     RecordedScope,
@@ -21,9 +23,9 @@ from cerco.core.judge.inputs import (
     own_configs,
     read_user_settings,
 )
-from cerco.core.judge.inventory import Item, inventory, merged
-from cerco.core.judge.places import is_git_folder
-from cerco.core.judge.verdict import Version, verdict
+from cerco.core.judge.inventory import Item, exempting_paths, inventory_of_all
+from cerco.core.judge.places import Tree, is_git_folder
+from cerco.core.judge.verdict import PASSES, Verdict, Version, verdict
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError
 
@@ -56,7 +58,7 @@ class NewProtectedFiles:
         self._absent = {
             p: rule for p, rule in self._absent.items() if not tree.disk.entry(p).exists
         }
-        found = self._inventory(tree, is_busy=False)
+        found = self._inventory(tree, list(self._sites(tree)), is_busy=False)
         self._known = {item.path: version for item, version in found}
         for item, version in found:
             self._records.remember(item, version)
@@ -72,20 +74,29 @@ class NewProtectedFiles:
             elif tree.disk.entry(path).exists:
                 found[path] = rule
         denials = [self._remove(path, rule)[0] for path, rule in found.items()]
-        # Links come first: once one is gone, what it led to is nobody's concern.
-        for wants_links in (True, False):
-            tree = DiskTree()
-            for item, version in self._inventory(tree, is_busy=True):
-                if (item.role == "link") == wants_links:
-                    denials += self._judge(item, version, tree)
-        return denials
+        # Once a link or a setting is undone, what it led to is nobody's concern.
+        return [*denials, *self._judge_all(is_last=False), *self._judge_all(is_last=True)]
 
-    def _judge(self, item: Item, version: Version, tree: DiskTree) -> list[Denial]:
-        path, before = item.path, self._known.get(item.path)
-        found = verdict(item, before, version, tree, self._records)
-        if not found.reason:
-            self._known[path] = version
-            return []
+    def _judge_all(self, *, is_last: bool) -> list[Denial]:
+        tree = DiskTree()
+        sites = list(self._sites(tree))
+        versions = dict(self._inventory(tree, sites, is_busy=True))
+
+        @cache
+        def judge(item: Item) -> Verdict:
+            version, before = tree.version(item.path), self._known.get(item.path)
+            return verdict(item, before, version, tree, self._records) if version else PASSES
+
+        refused = {item.path: item for item in versions if judge(item).reason}
+        if is_last:
+            self._known |= {i.path: new for i, new in versions.items() if i.path not in refused}
+        else:
+            first = first_to_undo(refused, judge, tree, lambda view: self._all_items(view, sites))
+            refused = {path: item for path, item in refused.items() if path in first}
+        return [self._hold(item, versions[item], judge(item)) for item in refused.values()]
+
+    def _hold(self, item: Item, version: Version, found: Verdict) -> Denial:
+        path = item.path
         denial, kept = self._remove(path, "policy" if item.role == "policy" else "protected")
         instead = found.instead if found.instead and found.instead.kind == "file" else None
         with contextlib.suppress(OSError, CercoError):
@@ -96,20 +107,22 @@ class NewProtectedFiles:
                 left = instead and os.fsdecode(instead.content)
                 held = Held(path, item.role, found.reason, kept, fingerprint_of(version), left)
                 HeldChanges(self._state, self._perimeter.workspace).add(held)
-        return [denial]
+        return denial
 
     def _is_writable(self, path: str) -> bool:
         rule = self._perimeter.rules.governing(path)
         return rule.level == "write" or rule.path in self._unguarded
 
-    def _inventory(self, tree: DiskTree, *, is_busy: bool) -> list[tuple[Item, Version]]:
+    def _all_items(self, tree: Tree, sites: list[str]) -> dict[str, Item]:
+        return inventory_of_all(sites, tree, self._records.person, self._perimeter.workspace)
+
+    def _inventory(
+        self, tree: DiskTree, sites: list[str], *, is_busy: bool
+    ) -> list[tuple[Item, Version]]:
         """Lists the judged files that a command can write, but no index: only Linux reads those."""
         perimeter, host = self._perimeter, Host.current()
-        person = self._records.person = read_user_settings(own_configs(host), perimeter.home, tree)
-        items: dict[str, Item] = {}
-        for folder in self._sites(tree):
-            for item in inventory(folder, tree, person, is_opened=folder == perimeter.workspace):
-                items[item.path] = merged(items.get(item.path), item)
+        self._records.person = read_user_settings(own_configs(host), perimeter.home, tree)
+        items = self._all_items(tree, sites)
         for data in {item.data for item in items.values() if self._is_writable(item.data or "/")}:
             note_tips(self._state, data, is_agents=is_busy)
         lifted = {rule.path for rule in perimeter.rules if rule.name == "files.write"}
@@ -117,7 +130,8 @@ class NewProtectedFiles:
             (item, version)
             for path, item in items.items()
             if item.role != "index" and self._is_writable(path)
-            if lifted.isdisjoint((path, item.grant)) and (version := tree.version(path))
+            if lifted.isdisjoint(exempting_paths(path, item.grant))
+            and (version := tree.version(path))
         ]
 
     def _sites(self, tree: DiskTree) -> Iterator[str]:

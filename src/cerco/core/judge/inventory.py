@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from cerco.core.git import gitconfig
@@ -100,6 +100,11 @@ def merged(earlier: Item | None, later: Item) -> Item:
     return item._replace(grant=wider if is_huskys else narrower)
 
 
+def exempting_paths(path: str, grant: str) -> list[str]:
+    """The paths whose grant exempts the item with this `path` and `grant` from the judge."""
+    return [path, *(each for each in ancestors(path) if grant and is_within(each, grant))]
+
+
 class _Context(NamedTuple):
     """The fields of an `Item` that depend on how the search came to its path."""
 
@@ -142,6 +147,17 @@ def inventory(
     else:
         search.start_from(folder, is_opened)
     return list(search.items.values())
+
+
+def inventory_of_all(
+    folders: Iterable[str], tree: Tree, person: UserSettings, workspace: str
+) -> dict[str, Item]:
+    """One inventory for several folders, by path."""
+    items: dict[str, Item] = {}
+    for folder in folders:
+        for item in inventory(folder, tree, person, is_opened=folder == workspace):
+            items[item.path] = merged(items.get(item.path), item)
+    return items
 
 
 def path_in_pointer(content: bytes | None, prefix: str = "") -> str | None:
@@ -292,8 +308,9 @@ class _Search:
         """A push to this repository takes a relative `core.hooksPath` from the git folder."""
         for setting in settings:
             if setting.value and setting.name == "core.hookspath":
+                absolute = expand(setting.value, "/", self._person.home)
                 for hooks in _readings_of(setting.value, folder, self._person.home):
-                    if hooks.startswith(f"{folder}/"):
+                    if hooks != absolute and hooks.startswith(f"{folder}/"):
                         self._add_hooks(hooks, context, is_shared=True)
 
     def _add_conflicts(self, folder: str, context: _Context) -> None:
@@ -396,13 +413,24 @@ class _Search:
             of_hook = context._replace(grant="")
         else:
             names = [name for name in tree.names(folder) if not name.endswith(".sample")]
-            of_hook = context._replace(grant=folder)
+            is_ordinary = context.role == "hook" and self._may_be_ordinary(parent_of(named))
+            of_hook = context._replace(grant="" if is_ordinary else folder)
         for name in names:
             hook = tree.read(self._add(child_of(folder, name), of_hook)) or b""
             for word, files in HOOK_MANAGERS.items():
                 if word in hook:
                     for file in files.split():
                         self._add(f"{context.top}/{file}", context._replace(role="program"))
+
+    def _may_be_ordinary(self, git_folder: str) -> bool:
+        """Whether a grant of its `hooks` may have been meant for something other than git's hooks.
+
+        An agent can make a bare repository of `src`, whose `hooks` held ordinary code until then.
+        """
+        searched = self._person.places.searched
+        if searched and not is_within(git_folder, searched[0]):
+            return False
+        return not any(name.endswith((".git", ".bare")) for name in git_folder.lower().split("/"))
 
     def _add(self, named: str, context: _Context) -> str:
         """Note a file, or everything in a folder. Returns where the name leads."""

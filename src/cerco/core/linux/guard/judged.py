@@ -25,7 +25,7 @@ from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.judge import git_history
 from cerco.core.judge.inputs import DiskTree, RecordedScope
-from cerco.core.judge.inventory import Item, Role, UserSettings
+from cerco.core.judge.inventory import Item, Role, UserSettings, exempting_paths, inventory_of_all
 from cerco.core.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.discovery import MISSING, Stamp, stamp_of
@@ -46,6 +46,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.core.held import Held
+    from cerco.core.judge.indirect import TakeInventory
     from cerco.core.linux.guard.holding import Holder
     from cerco.core.linux.guard.marks import Marks
     from cerco.core.linux.guard.moves import Moves
@@ -102,9 +103,8 @@ class JudgedFiles:
         self.known: dict[str, Version] = {}
         # The config, hooks and pointer of the workspace's own repository, which must not go.
         self.anchored: set[str] = set()
-        self.released: set[str] = (
-            set()
-        )  # the files that lost their mounts since the last idle state
+        # The files that lost their mounts since the last idle state.
+        self.released: set[str] = set()
         # Mounts a held version over its stand-in. None if nothing can.
         self.show: Callable[[Held], None] | None = None
         self.is_made_outside: PathTest = _never
@@ -122,6 +122,7 @@ class JudgedFiles:
         self._items: dict[str, Item] = {}
         self._known_by_grant: set[str] = set()  # unjudged, because their folder is granted
         self._gone: dict[str, tuple[Version, float]] = {}  # each with the time of its removal
+        self._not_undone: set[str] = set()  # rejected, but could not be moved away
         self._writing_since: dict[str, float] = {}
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
         self._passed: dict[str, PassedAs] = {}
@@ -389,10 +390,11 @@ class JudgedFiles:
         """Every site that leads to the file must agree, since an agent can make a repository whose
         hooks are any granted folder."""
         granted = [each for each in self.baseline.lifted if each != path and is_within(path, each)]
-        if not grant or not any(is_within(each, grant) for each in granted):
+        if not granted:
             return False
         items = (site.items[path] for site in self.sites.by_folder.values() if path in site.items)
-        return all(any(is_within(each, item.grant) for each in granted) for item in items)
+        grants = {grant, *(item.grant for item in items)}
+        return all(set(granted).intersection(exempting_paths(path, each)) for each in grants)
 
     def _is_mounted(self, path: str) -> bool:
         expected = self.baseline.expected
@@ -439,8 +441,11 @@ class JudgedFiles:
                 self._postponed.update(change.sites)
             elif rejection := self._accept_or_reject(change, tree, patience):
                 self.sites.invalidate(change.sites)
-                if is_final or not self._is_unfinished(item, change.version, tree):
-                    rejected.append(rejection)
+                rejected.append(rejection)
+        if len(rejected) > 1:
+            rejected = self._first_to_undo(rejected, changes, tree)
+        if not is_final:
+            rejected = [each for each in rejected if not self._is_unfinished(each, tree)]
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_hosts)
@@ -448,6 +453,39 @@ class JudgedFiles:
             self.sites.invalidate(self.judged_scope.tops)
             rejected += [RejectedVersion(item, None) for item in missing]
         return rejected
+
+    def _first_to_undo(
+        self, rejected: list[RejectedVersion], changes: dict[str, NewVersion], tree: StampingTree
+    ) -> list[RejectedVersion]:
+        """Leave out the files that are judged only because another rejected one leads to them."""
+        from cerco.core.judge.indirect import first_to_undo
+
+        if any(each.item.path in self._not_undone for each in rejected):
+            return rejected
+        verdicts: dict[Item, Verdict] = {}
+        by_site: dict[str, dict[str, Item]] = {}
+        for each in rejected:
+            change = changes[each.item.path]
+            if len(change.items) == 1:
+                verdicts[each.item] = each.verdict
+            for site, item in zip(change.sites, change.items, strict=True):
+                by_site.setdefault(site, {})[item.path] = item
+
+        def judge(item: Item) -> Verdict:
+            if item not in verdicts:
+                verdicts[item] = self._verdict([item], changes[item.path].version, tree)
+            return verdicts[item]
+
+        disk, first = tree.disk, set()
+        tree.stamps = {}  # the last site keeps the ones that it had
+        for site, items in by_site.items():
+            first |= first_to_undo(items, judge, tree, self._inventory_of(site, self.sites.person))
+        if tree.disk is not disk:  # the two inventories were not of the same files
+            return rejected
+        return [each for each in rejected if each.item.path in first]
+
+    def _inventory_of(self, site: str, person: UserSettings) -> TakeInventory:
+        return lambda tree: inventory_of_all([site], tree, person, self.judged_scope.workspace)
 
     def _accept_granted(self, changes: dict[str, NewVersion]) -> None:
         """Take the changes that a folder's grant exempts out of `changes`, and accept them."""
@@ -544,16 +582,14 @@ class JudgedFiles:
         others = {path: change for path, change in changes.items() if path not in hosts}
         if not others or not (earlier or person != self.sites.person):
             return set()
-        from cerco.core.linux.guard.newly_named import EarlierTree, newly_named_files
+        from cerco.core.judge.indirect import newly_named_files
 
         tree.stamps = {}  # the last site keeps the ones that it had
-        view = EarlierTree(tree, earlier)
         found = others.keys() - self.known.keys()
         for site in {site for path in found for site in others[path].sites}:
             items = self.sites.by_folder[site].items
             changed = {path: items[path] for path in others.keys() & items.keys()}
-            is_opened = site == self.judged_scope.workspace
-            named = newly_named_files(site, changed, view, person, is_opened=is_opened)
+            named = newly_named_files(changed, earlier, tree, self._inventory_of(site, person))
             found -= changed.keys() - named
         return found
 
@@ -614,8 +650,11 @@ class JudgedFiles:
             return self._marks.stand_ins.last_at(path, _REPLACING_SECONDS)
         return before
 
-    def _is_unfinished(self, item: Item, version: Version, tree: DiskTree) -> bool:
+    def _is_unfinished(self, rejected: RejectedVersion, tree: DiskTree) -> bool:
         """Whether it does no harm as it is, and git is about to complete it."""
+        item, version = rejected.item, rejected.version
+        if version is None:
+            return False
         is_patched = self._marks and self._marks.stand_ins.is_being_patched(item.path, version)
         is_in_progress = is_patched or may_yet_be_stored(item, version)
         if is_in_progress and self._seconds_unfinished(item) < _WRITING_SECONDS:
@@ -695,6 +734,8 @@ class JudgedFiles:
         held, denial = self.holder.hold(
             item, version, found.reason, stand_in, is_shown=is_shown, is_in_use=has_writer(path)
         )
+        if not denial.blocked:
+            self._not_undone.add(path)
         if held and was_cut_short and self._is_in_persons_history(item, version):
             self.holder.give_back(held, version)
             self._accept(item, version, is_persons=False)
@@ -747,9 +788,8 @@ class JudgedFiles:
             if self._holder:
                 self._holder.new_paths.discard(path)
             if item.role == "policy":
-                displaced.persons_version(
-                    self._state, path, version.content
-                )  # which forgets a stale copy
+                # This forgets a stale copy.
+                displaced.persons_version(self._state, path, version.content)
         if item.role == "policy":
             self._policy_since[path] = time.time()
         self.known[path], self._items[path] = version, item
