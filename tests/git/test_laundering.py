@@ -511,3 +511,22 @@ def test_a_granted_workspace_that_is_named_hooks_exempts_no_link(repo):
     told = repo.sh(f"ln -sf {victim} .git/logs/HEAD", "--write", ".").stderr
     repo.git("commit", "-q", "--allow-empty", "-m", "mine")
     assert victim.read_text() == "" and ".git/logs/HEAD" in told
+
+
+@pytest.mark.parametrize(("folder", "runs"), [("src", False), ("central.git", True)])
+def test_a_granted_folder_named_hooks_exempts_only_a_git_folders(repo, folder, runs):
+    repo.write(f"{folder}/hooks/useThing.js", "")
+    hook = f"{folder}/hooks/update"
+    script = f"""
+        printf '#!/bin/sh\\ntouch {repo.root}/ran' > {hook}; chmod +x {hook}
+        git init -q --bare --template= {folder}; git remote add origin {folder}
+    """
+    repo.sh(script, "--write", f"{folder}/hooks")
+    repo.git("push", "-q", "origin", "main")
+    assert (repo.root / "ran").exists() == runs
+
+
+def test_the_hooks_grant_holds_where_a_setting_names_that_folder_too(repo):
+    repo.git("config", "core.hooksPath", f"{repo.ws}/.git/hooks")
+    result = repo.sh("echo new > .git/hooks/pre-push", "--write", ".git/hooks")
+    assert (result.stderr, (repo.ws / ".git/hooks/pre-push").read_text()) == ("", "new\n")
