@@ -2,6 +2,15 @@
 
 Its sandbox is srt, with three differences: the project is writable unasked, the `Read`, `Edit` and
 `WebFetch` permission rules are merged in, and a relative path depends on where the file lies.
+
+- `additionalDirectories` and an allowed `Edit(path)` become `files.write`.
+- A denied `Read(path)` becomes `files.deny`, and a denied `Edit` or `Write` becomes `files.read`.
+- `WebFetch(domain:host)` becomes `network.allow` or `.deny`.
+- Other tools' rules, `ask`, `excludedCommands`, `allowUnsandboxedCommands`, `env` and hooks are
+  left out, with a note.
+
+Claude Code merges several files, but an import reads one. For a file in ~/.claude, a rule's /path
+and the relative paths under `sandbox` start at that folder.
 """
 
 import re

@@ -1,6 +1,14 @@
 """From denials to the narrowest rules that cover them.
 
 A report says only what to look at. Each target is resolved and judged again here.
+
+A read or exec gets `files.read` of its path, and so does a `stat`, unless something beneath it is
+granted or wanted. A write gets `files.write` of its file. Making, removing or renaming a name needs
+its folder, so that gets the nearest one that exists. A connection gets its HOST:PORT or its socket,
+and a look-up alone gets the name, which means ports 80 and 443.
+
+Since `read` beats `write` on the same path, a new write rule replaces a read rule that only showed
+that path. The rules of an earlier round are known by their comments, which a JSON policy lacks.
 """
 
 import os
