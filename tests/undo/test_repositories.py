@@ -108,3 +108,21 @@ def test_how_an_index_abbreviates_its_names_does_not_count(own_site):
         short = (own_site.ws / ".git/index").read_bytes()
         assert short != plain and staged_in(short) == staged_in(plain)
         assert paths_in(short) == [b"d/a", b"d/b", b"d/c", b"d/d"]
+
+
+@pytest.mark.parametrize("denies", [(), ("--deny", "README")], ids=["git status", "denied file"])
+def test_a_plain_undo_passes_over_a_run_that_only_refreshed_the_index(bubblewrap_desk, denies):
+    d = bubblewrap_desk
+    d.make_repository()
+    d.sh("echo mistake > new")
+    d.host("sh", "-c", "touch -d yesterday README; git status; touch -d 2001-01-01 README")
+    index = (d.ws / ".git/index").read_bytes()
+    d.sh("true" if denies else "git status", *denies)
+    assert (d.ws / ".git/index").read_bytes() != index
+    assert d.cerco("undo").returncode == 0
+    assert not (d.ws / "new").exists()
+
+
+def test_a_run_that_only_unstaged_a_file_can_be_undone(repository):
+    repository.run("git rm -q --cached a").undo()
+    assert repository.sh("git ls-files") == "a\n"

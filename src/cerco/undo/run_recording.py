@@ -171,6 +171,8 @@ def conclude(
         run, edits = _compare_with_the_start(store, run, busy_since or run.started)
         if ended is not None:
             edits = _contest_later_than(ended + GRACE, edits, store)
+    if _only_refresh_indexes(edits, store):
+        edits = Edits(())
     run = run._replace(
         state="finished" if ended is None else "interrupted",
         ended=ended or now,
@@ -182,6 +184,16 @@ def conclude(
     store.close_record(run)
     remove_tree(store.overlay(run.id))
     return run
+
+
+def _only_refresh_indexes(edits: Edits, store: CheckpointStore) -> bool:
+    """As `git status` does. Such a run must not become the one that a plain undo or apply takes."""
+    if not edits or not all(e.path.endswith(b"/index") and is_in_git(e.path) for e in edits):
+        return False
+    from cerco.undo.git_index import staged_by
+
+    sides = ([staged_by(each, store.objects) for each in (e.before, e.after)] for e in edits)
+    return all(before is not None and before == after for before, after in sides)
 
 
 def _compare_with_the_start(
