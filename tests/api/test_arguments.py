@@ -63,3 +63,8 @@ def test_bad_arguments_to_a_process_are_refused(box):
         for method, value in (("wait", "1s"), ("send_signal", 999), ("communicate", b"x")):
             with pytest.raises(cerco.UsageError):
                 getattr(process, method)(value)
+
+
+def test_a_commands_user_is_called_its_account(here):
+    with cerco.Sandbox() as box, pytest.raises(cerco.UsageError, match="Pass account instead"):
+        box.run(["id"], user="root")

@@ -195,6 +195,7 @@ def test_late_order_for_one_command_does_not_reach_the_next(box):
 def test_a_fork_of_the_host_does_not_keep_an_abandoned_command_running(desk, backend):
     code = """
         import os, sys, time, cerco
+        from cerco.core.backend import SpawnRequest
         with cerco.Sandbox(backend=sys.argv[1]) as box:
             box.run(["true"])
             done, holding = os.pipe()
@@ -203,7 +204,8 @@ def test_a_fork_of_the_host_does_not_keep_an_abandoned_command_running(desk, bac
                 os.read(done, 1)
                 os._exit(0)
             session = box._session
-            command = session.spawn([b"sleep", b"60"], [0, 1, 2], wants_pid=True)
+            request = SpawnRequest([b"sleep", b"60"], {}, b"", [0, 1, 2], wants_pid=True)
+            command = session.spawn(request)
             print(command.next_event().kind)
             command.close()
             deadline = time.monotonic() + 10

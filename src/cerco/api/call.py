@@ -4,13 +4,12 @@ import codecs
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
 from cerco.api.facts import SandboxFacts
 from cerco.api.relay import Stdio, pipes
-from cerco.core.backend import Command, OwnTerminal
+from cerco.core.backend import Command, OwnTerminal, SpawnRequest
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host.text import did_you_mean, quoted
@@ -40,18 +39,7 @@ class Spawner(Protocol):
     def facts(self) -> SandboxFacts: ...
     def timeout_for(self, given: float | None) -> float | None: ...
     def open_terminal(self) -> OwnTerminal: ...
-    def spawn(
-        self,
-        argv: Sequence[bytes],
-        stdio: Sequence[int | None],
-        *,
-        cwd: str | None = None,
-        env: Mapping[bytes, bytes | None] | None = None,
-        foreground: bool = False,
-        wants_pid: bool = False,
-        terminal: int | None = None,
-        account: str = "",
-    ) -> Command: ...
+    def spawn(self, request: SpawnRequest, /) -> Command: ...
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]: ...
     def note_exit(self, status: int, limit_hit: str | None) -> None: ...
     def keep_denials(self, denials: Sequence[Denial]) -> None: ...
@@ -155,6 +143,8 @@ class StartedCommand(NamedTuple):
 
 def check_known(options: Mapping[str, object], known: frozenset[str]) -> None:
     for name in options:
+        if name == "user" and name not in known:  # as `subprocess` calls it
+            raise UsageError('there is no argument "user" for a command. Pass account instead.')
         if name not in known:
             raise UsageError(
                 f"there is no argument {quoted(name)}. {did_you_mean(name, sorted(known))}"
@@ -172,9 +162,9 @@ def start(
     """Checks the arguments, connects the three streams, and starts the command."""
     argv = _argv(args, is_shell=options.get("shell", False))
     given_env = options.get("env")
-    env = None if given_env is None else _env(given_env)
+    env = {} if given_env is None else _env(given_env)
     cwd = options.get("cwd")
-    folder = None if cwd is None else path_of(cwd, "cwd")
+    folder = b"" if cwd is None else _word(cwd, "cwd")
     timeout = session.timeout_for(seconds_of(options.get("timeout")))
     size = _terminal_size(options)
     account = account_of(options.get("account"))
@@ -186,13 +176,11 @@ def start(
     try:
         for number, stream in enumerate(streams):
             ends.append(_connect(stdio, number, stream))
+        request = SpawnRequest(argv, env, folder, stdio.fds, wants_pid=wants_pid, account=account)
         if size:
-            spawn = partial(session.spawn, argv, cwd=folder, account=account)
-            command, terminal = _spawn_on_terminal(session, spawn, stdio, env or {}, size)
+            command, terminal = _spawn_on_terminal(session, request, size)
         else:
-            command = session.spawn(
-                argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid, account=account
-            )
+            command = session.spawn(request)
     except BaseException as error:
         stdio.finish(0)
         close_all(ends)
@@ -230,27 +218,22 @@ def _terminal_size(options: CallOptions) -> tuple[int, int] | None:
 
 
 def _spawn_on_terminal(
-    session: Spawner,
-    spawn: Callable[..., Command],
-    stdio: Stdio,
-    env: Mapping[bytes, bytes | None],
-    size: tuple[int, int],
+    session: Spawner, request: SpawnRequest, size: tuple[int, int]
 ) -> tuple[Command, TerminalHandle]:
     if sys.platform == "win32":
         raise SandboxError("on Windows a command gets pipes, not a terminal. Leave tty out.")
     from cerco.api.own_terminal import TerminalRelay
 
     # The caller's own terminal, if there is one, says nothing about this one.
-    env = {b"TERM": b"xterm-256color", b"LINES": None, b"COLUMNS": None, **env}
-    source, sink = (fd or 0 for fd in stdio.fds[:2])
+    request = request.with_defaults({b"TERM": b"xterm-256color", b"LINES": None, b"COLUMNS": None})
+    source, sink = (fd or 0 for fd in request.stdio[:2])
+    request = request._replace(stdio=[None] * 3, foreground=True, wants_pid=True)
     terminal = session.open_terminal()
     try:
         relay = TerminalRelay(terminal, source, sink)
         relay.resize(*size)
         try:
-            command = spawn(
-                [None] * 3, env=env, foreground=True, wants_pid=True, terminal=terminal.slave
-            )
+            command = session.spawn(request._replace(terminal=terminal.slave))
         finally:
             relay.start()  # with no command, it finds the terminal closed and clears up
     finally:

@@ -15,7 +15,7 @@ from cerco.core.host.files import open_folder, read_small
 from cerco.core.linux.copying import opened_up
 from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, storage_error
 from cerco.core.policy.disposable import DisposableSpec
-from cerco.errors import SandboxError, UsageError
+from cerco.errors import SandboxClosedError, SandboxError, UsageError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -53,7 +53,7 @@ class DisposableSession(Session):
         """What an image lacks is not hidden, and no grant would be the fix."""
         return [] if self._spec.image else super().explain_failure(outputs, cwd)
 
-    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
+    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> str:
         if not self._spec.has_accounts:
             return super()._as_account(name, variables)
         is_own = not name or (self._spec.as_root and name in ("root", "0"))
@@ -65,7 +65,7 @@ class DisposableSession(Session):
                 variables.pop(each, None)
             if java := variables.get(b"JAVA_TOOL_OPTIONS"):
                 variables[b"JAVA_TOOL_OPTIONS"] = re.sub(rb'"-Duser\.home=[^"]*"', b"", java)
-        return os.fsencode(name or ("0" if self._spec.as_root else ""))
+        return name or ("0" if self._spec.as_root else "")
 
     def changes(self) -> "Changes":
         from cerco.undo.disposable import Folders, read_changes
@@ -118,7 +118,7 @@ class DisposableSession(Session):
             try:
                 with own.storage.replacer.lock:
                     if self.is_closed:
-                        raise SandboxError("the sandbox was closed. Start a new one.")
+                        raise SandboxClosedError("the sandbox was closed. Start a new one.")
                     yield
             finally:
                 with contextlib.suppress(SandboxError):

@@ -31,7 +31,7 @@ from collections.abc import Callable, Mapping, Sequence
 from cerco.api.approved import ApprovedAccess
 from cerco.api.events import SandboxEvents
 from cerco.api.facts import SandboxFacts
-from cerco.api.launch import LINUX_BACKENDS
+from cerco.api.launch import LINUX_BACKENDS, Launch
 from cerco.api.misplaced_files import MisplacedFiles
 from cerco.api.options import FILE_WORKER, Options
 from cerco.api.recording import RecordedCommand, Recorder
@@ -347,59 +347,45 @@ class Session:
             folder="" if self.folder == self._workspace else self.folder,
         )
 
-    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
+    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> str:
         """Suits the variables to an account, and returns its name for the backend."""
         if name:
             raise UsageError(
                 f"this sandbox has one user, so nothing can run as {quoted(name)}. Start it with "
                 "disposable=True and accounts=True."
             )
-        return b""
+        return ""
 
-    def spawn(
-        self,
-        argv: Sequence[bytes],
-        stdio: Sequence[int | None],
-        *,
-        cwd: str | None = None,
-        env: Mapping[bytes, bytes | None] | None = None,
-        foreground: bool = False,
-        wants_pid: bool = False,
-        terminal: int | None = None,
-        account: str = "",
-    ) -> Command:
-        """Starts a command. `env` is laid over the policy's variables, and None removes one.
+    def _completed(self, asked: SpawnRequest, launch: Launch) -> SpawnRequest:
+        """Adds the policy's variables beneath those asked for, and makes the folder absolute."""
+        folder = os.fsencode(self.folder)
+        variables, own = {**launch.env, b"PWD": folder}, asked.env
+        if asked.cwd:
+            folder = os.fsencode(fs.path.join(self.folder, os.fsdecode(asked.cwd)))
+            variables[b"PWD"] = os.path.normpath(folder)
+        if sys.platform == "win32":
+            variables = {name.upper(): value for name, value in launch.env.items()}
+            own = {name.upper(): value for name, value in own.items()}
+        account = self._as_account(asked.account, variables)
+        argv = asked.argv
+        if argv[0] == FILE_WORKER.encode():
+            from cerco.api.file_commands import for_backend
 
-        Every warm run passes through here, so it is one function, and makes few calls.
-        """
+            argv = for_backend(argv, self.backend)
+        return asked._replace(argv=argv, env={**variables, **own}, cwd=folder, account=account)
+
+    def spawn(self, asked: SpawnRequest, /) -> Command:
+        """Starts a command. Its `env` is laid over the policy's, and its `cwd` may be relative."""
         if os.getpid() != self._owner:
             # The parent's guard would take this command's changes for the host's, and keep them.
             raise SandboxError(NOT_OWNER)
-        folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
         with self._access.lock:
             launch = self._access.ready_launch()
             self._access.has_run = True
             self._recorder.policy = launch.digest
             if launch.desktop:
                 launch.desktop.keep_running()
-            variables = {**launch.env, b"PWD": os.path.normpath(folder) if cwd else folder}
-            if sys.platform == "win32":
-                variables = {name.upper(): value for name, value in launch.env.items()}
-                env = {name.upper(): value for name, value in (env or {}).items()}
-            who = self._as_account(account, variables)
-            for name, value in (env or {}).items():
-                if value is None:
-                    variables.pop(name, None)
-                else:
-                    variables[name] = value
-            program = argv
-            if argv[0] == FILE_WORKER.encode():
-                from cerco.api.file_commands import for_backend
-
-                program = for_backend(argv, self.backend)
-            request = SpawnRequest(
-                program, variables, folder, stdio, foreground, wants_pid, terminal, who
-            )
+            request = self._completed(asked, launch)
             on_close = self._access.use_grants_for_once()
             try:
                 command = RecordedCommand(
@@ -409,7 +395,7 @@ class Session:
                 raise SandboxError(f"cannot start the command: {error.strerror}.") from None
         try:
             # The log is written while the command starts, so that a warm run does not wait for it.
-            words = [os.fsdecode(word) for word in argv]
+            words = [os.fsdecode(word) for word in asked.argv]
             mode, backend = self._options.mode, self.backend
             self._recorder.audit(
                 "run", argv=words, mode=mode, backend=backend, policy=launch.digest

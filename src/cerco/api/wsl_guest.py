@@ -18,11 +18,11 @@ from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.backends import registry
 from cerco.backends.remote.frames import FIRST_OF_GUEST, FULL_PIPE, PIECE
-from cerco.backends.remote.messages import Message, Spawn, error_message, event_message
+from cerco.backends.remote.messages import Message, error_message, event_message, spawn_in
 from cerco.backends.wsl.distribution import GREETING
 from cerco.backends.wsl.drives import Drives, from_mounts, is_windows_path
 from cerco.backends.wsl.link import SANDBOX, PipeLink
-from cerco.core.backend import Command, Event
+from cerco.core.backend import Command, Event, SpawnRequest
 from cerco.core.host.files import write_all
 from cerco.core.host.text import printable
 from cerco.core.policy.settings import Settings, Source
@@ -122,7 +122,7 @@ class _Guest:
             if number == SANDBOX:
                 self._link.send({"answer": self._answer(message["question"])})
             elif "argv" in message:
-                self._spawn(number, Spawn.from_message(message))
+                self._spawn(number, message)
             elif running := self._commands.get(number):
                 command, is_unwanted = running
                 if message["order"] in ("kill", "leave"):
@@ -144,7 +144,7 @@ class _Guest:
         }
         return answers[question]()
 
-    def _spawn(self, number: int, spawn: Spawn) -> None:
+    def _spawn(self, number: int, message: Message) -> None:
         ended = threading.Event()
         stdin, feed = os.pipe()
         self._link.receive_stream(
@@ -153,10 +153,12 @@ class _Guest:
         outputs = [_Output(self._link, 4 * number + fd, ended) for fd in (1, 2)]
         stdio = [stdin, *(each.inside for each in outputs)]
         try:
-            words = map(os.fsdecode, spawn.argv)
+            asked = spawn_in(message, stdio)
+            words = map(os.fsdecode, asked.argv)
             argv = [os.fsencode(self._drives.translate_word(word) or word) for word in words]
-            folder, env = _reached(spawn.cwd or "", self._drives), self._variables(spawn.env)
-            command = self.session.spawn(argv, stdio, cwd=folder, env=env)
+            cwd = os.fsencode(_reached(os.fsdecode(asked.cwd), self._drives))
+            env = self._variables(asked.env)
+            command = self.session.spawn(SpawnRequest(argv, env, cwd, stdio))
         finally:
             for fd in stdio:
                 os.close(fd)

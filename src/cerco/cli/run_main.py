@@ -10,7 +10,7 @@ from cerco.api.options import Options
 from cerco.api.relay import Stdio
 from cerco.api.session import Session
 from cerco.cli.outcome import conclude, report_path
-from cerco.core.backend import Command
+from cerco.core.backend import Command, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
@@ -58,7 +58,8 @@ class _OwnSandbox:
         self.terminal_grants = session.terminal_grants
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command:
-        return self._session.spawn(self._argv, stdio, cwd=self._cwd, foreground=foreground)
+        cwd = os.fsencode(self._cwd)
+        return self._session.spawn(SpawnRequest(self._argv, {}, cwd, stdio, foreground))
 
     def pause(self) -> None:
         self._session.pause()

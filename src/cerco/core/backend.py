@@ -35,14 +35,22 @@ class RuledOutError(BackendError):
 
 
 class SpawnRequest(NamedTuple):
+    """One command to start. It takes this form all the way from a caller to a backend."""
+
     argv: Sequence[bytes]
-    env: Mapping[bytes, bytes]
+    env: Mapping[bytes, bytes | None]  # None leaves a variable out
     cwd: bytes
     stdio: Sequence[int | None]  # three descriptors; None stands for the sandbox's terminal
     foreground: bool = False  # on that terminal
     wants_pid: bool = False
     terminal: int | None = None  # one from `open_terminal`, to stand in for the sandbox's
-    account: bytes = b""  # in a disposable sandbox that has several; empty for its own user
+    account: str = ""  # in a disposable sandbox that has several; empty for its own user
+
+    def variables(self) -> dict[bytes, bytes]:
+        return {name: value for name, value in self.env.items() if value is not None}
+
+    def with_defaults(self, env: Mapping[bytes, bytes | None]) -> SpawnRequest:
+        return self._replace(env={**env, **self.env})
 
 
 DNS_ADDRESS = ("127.0.0.1", 53)  # in a sandbox with a network of its own

@@ -9,7 +9,8 @@ from cerco.api.facts import SandboxFacts
 from cerco.api.named import client
 from cerco.api.relay import Stdio
 from cerco.backends.remote.client import RemoteCommand
-from cerco.backends.remote.messages import Message, Spawn, as_text
+from cerco.backends.remote.messages import Message, as_text, spawn_message
+from cerco.core.backend import SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.errors import SandboxError
@@ -48,9 +49,9 @@ class ExecClient(RemoteCommand):
         self.terminal_grants = self.facts.terminal_grants
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> "ExecClient":
-        spawn = Spawn(self._argv, self._env, self._folder, [fd is None for fd in stdio], foreground)
+        request = SpawnRequest(self._argv, self._env, os.fsencode(self._folder), stdio, foreground)
         terminal_env = {name: self._environ.get(name) for name in _TERMINAL_VARIABLES.split()}
-        order = spawn.as_message() | {"terminal_env": terminal_env}
+        order = spawn_message(request) | {"terminal_env": terminal_env}
         self._keeper.send(order, [fd for fd in stdio if fd is not None])
         return self
 

@@ -9,7 +9,7 @@ import time
 from cerco.api.named.keeper_socket import KeeperSocket
 from cerco.api.session import Session
 from cerco.api.status import KILLED_STATUS
-from cerco.backends.remote.messages import Message, Spawn, as_bytes, error_message, event_message
+from cerco.backends.remote.messages import Message, as_bytes, error_message, event_message, spawn_in
 from cerco.core.backend import ORDERS, Command, OwnTerminal
 from cerco.core.denials import DenialCounts
 from cerco.errors import SandboxError
@@ -72,18 +72,9 @@ class ExecServer:
                 theirs.callback(os.close, fd)
             if "argv" not in order:
                 return
-            spawn = Spawn.from_message(order)
-            given = iter(fds)
-            self._command = self._session.spawn(
-                spawn.argv,
-                [None if is_terminal else next(given) for is_terminal in spawn.on_terminal],
-                cwd=spawn.cwd,
-                env={**self._terminal_variables(order.get("terminal_env", {})), **spawn.env},
-                wants_pid=spawn.wants_pid,
-                foreground=spawn.foreground,
-                terminal=terminal.slave if terminal else None,
-                account=spawn.account,
-            )
+            asked = spawn_in(order, fds)._replace(terminal=terminal.slave if terminal else None)
+            of_terminal = self._terminal_variables(order.get("terminal_env", {}))
+            self._command = self._session.spawn(asked.with_defaults(of_terminal))
             self._status = KILLED_STATUS
 
     def _terminal_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:

@@ -3,15 +3,15 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from cerco.api.facts import SandboxFacts
 from cerco.api.named import client
 from cerco.api.named.keeper_socket import KeeperSocket
 from cerco.api.relay import LAST_WORDS_BYTES
 from cerco.backends.remote.client import RemoteCommand
-from cerco.backends.remote.messages import Message, Spawn, as_text
-from cerco.core.backend import OwnTerminal
+from cerco.backends.remote.messages import Message, as_text, spawn_message
+from cerco.core.backend import OwnTerminal, SpawnRequest
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
@@ -56,22 +56,10 @@ class RemoteSession:
 
         return OwnTerminal(master, slave, release)
 
-    def spawn(
-        self,
-        argv: Sequence[bytes],
-        stdio: Sequence[int | None],
-        *,
-        cwd: str | None = None,
-        env: Mapping[bytes, bytes | None] | None = None,
-        foreground: bool = False,
-        wants_pid: bool = False,
-        terminal: int | None = None,
-        account: str = "",
-    ) -> RemoteCommand:
+    def spawn(self, request: SpawnRequest) -> RemoteCommand:
+        terminal = request.terminal
         keeper = self._begin_exec()[0] if terminal is None else self._with_terminal.pop(terminal)
-        on_terminal = [fd is None for fd in stdio]
-        spawn = Spawn(argv, env or {}, cwd, on_terminal, foreground, wants_pid, account)
-        keeper.send(spawn.as_message(), [fd for fd in stdio if fd is not None])
+        keeper.send(spawn_message(request), [fd for fd in request.stdio if fd is not None])
         return RemoteCommand(keeper, lambda: client.answer(keeper, self._name)[0])
 
     def adopt_output(self, pipe: int) -> None:

@@ -13,7 +13,7 @@ from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import ProfileParameters
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.remote.client import RemoteInstance
-from cerco.backends.remote.messages import Spawn
+from cerco.backends.remote.messages import spawn_message
 from cerco.core.backend import Command, LaunchOptions, OwnTerminal, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor, open_folder, replace_file
@@ -121,10 +121,10 @@ class SupervisedInstance(RemoteInstance):
 
     def assist(self, argv: Sequence[str], output: int) -> None:
         """Starts a program of the system's outside the sandbox, for as long as that lasts."""
-        spawn = Spawn([*map(os.fsencode, argv)], {}, "/")
-        start = spawn.as_message() | {"mark": f"{self.tag}.assistant"}
         with open(os.devnull, "rb") as nothing:
             fds = [nothing.fileno(), output, output]
+            request = SpawnRequest([*map(os.fsencode, argv)], {}, b"/", fds)
+            start = spawn_message(request) | {"mark": f"{self.tag}.assistant"}
             line, _ = self._supervisor.request(wire.ASSIST, start, fds)
         self.closing.callback(line.close)
 
@@ -133,13 +133,12 @@ class SupervisedInstance(RemoteInstance):
         path = None if terminal is None else os.ttyname(terminal)
         parameters = self._parameters._replace(terminal=path, marks=[self.tag, mark])
         prefix = map(os.fsencode, self._prefix(parameters, self.tag))
-        argv, env = _through_env(request.argv, request.env)
-        spawn = Spawn([*prefix, *argv], env, os.fsdecode(request.cwd))
-        spawn = spawn._replace(foreground=request.foreground, wants_pid=request.wants_pid)
+        argv, env = _through_env(request.argv, request.variables())
         streams = [terminal if fd is None else fd for fd in request.stdio]
+        request = request._replace(argv=[*prefix, *argv], env=env, stdio=streams)
         fds = [fd for fd in (*streams, terminal) if fd is not None]
         hits = self._supervisor.ask("hits") if self._limits else {}
-        message = spawn.as_message() | {"mark": mark}
+        message = spawn_message(request) | {"mark": mark}
         line, answer = self._supervisor.request(wire.SPAWN, message, fds)
         return MacosCommand(line, answer["pid"], self._supervisor, self._limits, hits, on_end)
 

@@ -18,6 +18,7 @@ from cerco.backends.microvm.stdin_preview import StdinPreview
 from cerco.backends.remote.frames import FULL_PIPE
 from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import POLLOUT, is_ready
+from cerco.core.linux.command import for_init
 from cerco.core.linux.init import wire
 
 if sys.platform != "linux":
@@ -32,9 +33,7 @@ class GuestCommand:
 
     def __init__(self, host_link: HostLink, request: SpawnRequest, terminal: int | None) -> None:
         self._host_link, self._number = host_link, host_link.next_number()
-        argv, env, cwd, stdio, foreground, wants_pid, _, account = request
-        on_terminal = [fd is None for fd in stdio]
-        self._details = (list(argv), dict(env), cwd, on_terminal, foreground, wants_pid, account)
+        self._details = for_init(request)
         self._twins: Twins = []
         self._copies: dict[int, tuple[int, str]] = {}
         self._streams: list[LinkStream] = []

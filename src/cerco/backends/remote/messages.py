@@ -1,8 +1,8 @@
 """The messages about a command that another of Cerco's processes runs.
 
 That process is the keeper of a named sandbox, the supervisor on macOS, or Cerco inside WSL. It gets
-a `Spawn`, and then orders. It answers with events until the command has exited, or with an error.
-The order "leave" says that the client is done, and ends a command that is still running.
+a `SpawnRequest`, and then orders. It answers with events until the command has exited, or with an
+error. The order "leave" says that the client is done, and ends a command that is still running.
 
 Both ends are outside the sandbox and trust each other, so a message is plain JSON. The Linux init
 is inside, and has the few checked words of `core/linux/command.py` instead, in the microvm too.
@@ -10,11 +10,12 @@ is inside, and has the few checked words of `core/linux/command.py` instead, in 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable
 
-from cerco.core.backend import Event
+from cerco.core.backend import Event, SpawnRequest
 from cerco.core.denials import Denial
-from cerco.core.host.light_typing import Any, NamedTuple
+from cerco.core.host.light_typing import Any
 from cerco.errors import CercoError, PolicyError, SandboxClosedError, SandboxError, UsageError
 
 Message = dict[str, Any]
@@ -22,26 +23,29 @@ Message = dict[str, Any]
 _ERRORS = {each.__name__: each for each in (PolicyError, SandboxClosedError, UsageError)}
 
 
-class Spawn(NamedTuple):
-    """The descriptors of its streams travel beside it, in whatever way the line allows."""
+def spawn_message(request: SpawnRequest) -> Message:
+    """The request's descriptors travel beside it, in whatever way the line allows."""
+    message = request._asdict()
+    del message["stdio"], message["terminal"]
+    return message | {
+        "argv": [*map(as_text, request.argv)],
+        "env": {as_text(k): None if v is None else as_text(v) for k, v in request.env.items()},
+        "cwd": os.fsdecode(request.cwd),
+        "on_terminal": [fd is None for fd in request.stdio],
+    }
 
-    argv: Sequence[bytes]
-    env: Mapping[bytes, bytes | None]  # None takes a variable away
-    cwd: str | None
-    on_terminal: Sequence[bool] = (False, False, False)
-    foreground: bool = False
-    wants_pid: bool = False
-    account: str = ""
 
-    def as_message(self) -> Message:
-        env = {as_text(k): None if v is None else as_text(v) for k, v in self.env.items()}
-        return self._asdict() | {"argv": [*map(as_text, self.argv)], "env": env}
-
-    @classmethod
-    def from_message(cls, message: Message) -> Spawn:
-        spawn = cls(**{name: message[name] for name in cls._fields if name in message})
-        env = {as_bytes(k): None if v is None else as_bytes(v) for k, v in message["env"].items()}
-        return spawn._replace(argv=[*map(as_bytes, message["argv"])], env=env)
+def spawn_in(message: Message, fds: Iterable[int]) -> SpawnRequest:
+    """`fds` are the streams that are not the terminal, in order."""
+    given = iter(fds)
+    fields: Message = {name: message[name] for name in SpawnRequest._fields if name in message}
+    fields |= {
+        "argv": [*map(as_bytes, message["argv"])],
+        "env": {as_bytes(k): None if v is None else as_bytes(v) for k, v in message["env"].items()},
+        "cwd": os.fsencode(message["cwd"] or ""),
+        "stdio": [None if is_terminal else next(given) for is_terminal in message["on_terminal"]],
+    }
+    return SpawnRequest(**fields)
 
 
 def as_text(data: bytes) -> str:

@@ -138,7 +138,7 @@ class WindowsInstance(Instance):
             raise SandboxError(
                 f"cannot start a command in {printable(folder)}. Choose a folder that exists."
             )
-        given = {os.fsdecode(key): os.fsdecode(value) for key, value in request.env.items()}
+        given = {os.fsdecode(key): os.fsdecode(value) for key, value in request.variables().items()}
         env = cmdline.merged(given)
         if self._plan.kind == "windows-account":
             env.pop("NO_PROXY", None)  # the firewall closes loopback too, but the proxy serves it

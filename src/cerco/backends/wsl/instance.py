@@ -15,7 +15,7 @@ from typing import Any
 
 from cerco.backends.remote.client import RemoteCommand, RemoteInstance
 from cerco.backends.remote.frames import PIECE
-from cerco.backends.remote.messages import Message, Spawn, checked, event_in
+from cerco.backends.remote.messages import Message, checked, event_in, spawn_message
 from cerco.backends.remote.selectable_queue import SelectableQueue
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import SANDBOX, PipeLink
@@ -88,7 +88,7 @@ class WslInstance(RemoteInstance):
     def spawn(self, request: SpawnRequest) -> RemoteCommand:
         if None in request.stdio:
             self.open_terminal()  # it raises the error that this backend has no terminals
-        number, link = next(self._numbers), self._link
+        number, link, variables = next(self._numbers), self._link, request.variables()
         self._commands[number] = line = _CommandMessages(link, number)
         if self._has_ended:
             line.close()
@@ -97,8 +97,7 @@ class WslInstance(RemoteInstance):
         # A command's stream has the number 4 * command + descriptor, at both ends.
         for stream, fd in enumerate(outputs, 4 * number + 1):
             self._deliver(stream, fd)
-        spawn = Spawn(_for_linux(request.argv), request.env, os.fsdecode(request.cwd))
-        line.send(spawn.as_message())
+        line.send(spawn_message(request._replace(argv=_for_linux(request.argv), env=variables)))
         link.send_stream(4 * number, lambda: os.read(stdin, PIECE), lambda: os.close(stdin))
         return RemoteCommand(line, lambda: checked(line.take(), _gone))
 

@@ -7,12 +7,29 @@ import os
 from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 
-from cerco.core.backend import Command, Event, Order
+from cerco.core.backend import Command, Event, Order, SpawnRequest
 from cerco.core.denials import Denial
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import printable
 from cerco.core.linux.init import wire
 from cerco.core.policy.limits import LIMITS
 from cerco.errors import SandboxError
+
+if TYPE_CHECKING:
+    from cerco.core.linux.init.jobs import Request
+
+
+def for_init(request: SpawnRequest) -> Request:
+    """The request as plain values, which `marshal` can carry. Its descriptors travel beside it."""
+    return (
+        list(request.argv),
+        request.variables(),
+        request.cwd,
+        [fd is None for fd in request.stdio],
+        request.foreground,
+        request.wants_pid,
+        os.fsencode(request.account),
+    )
 
 
 class LinuxCommand(Command):

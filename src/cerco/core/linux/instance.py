@@ -25,7 +25,7 @@ from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, mount_steps, request_pipe, run_files, seccomp
-from cerco.core.linux.command import LinuxCommand, pid_of
+from cerco.core.linux.command import LinuxCommand, for_init, pid_of
 from cerco.core.linux.init import kernel, wire
 from cerco.core.linux.ruleset import LandlockRules, build_ruleset, rights_for
 from cerco.core.policy.perimeter import Perimeter
@@ -361,7 +361,7 @@ class LinuxInstance(Instance):
         assert self._guard is not None
         guard, listener = self._guard, self._listener
         if listener:
-            listener.note_command(request.argv[0], request.env.get(b"PATH", b""), request.cwd)
+            listener.note_command(request.argv[0], request.env.get(b"PATH") or b"", request.cwd)
         ticket = guard.command_begins()
         try:
             channel = self._request_spawn(request)
@@ -387,9 +387,8 @@ class LinuxInstance(Instance):
         return lambda: guard.command_ends(ticket, others_remain=False)
 
     def _request_spawn(self, request: SpawnRequest) -> _socket.socket:
-        argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
-        details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
-        fds = [fd for fd in (*stdio, terminal) if fd is not None]
+        details = for_init(request)
+        fds = [fd for fd in (*request.stdio, request.terminal) if fd is not None]
         if self._null is not None:  # through the host's /dev/null, root could change that file
             fds = [self._null if os.fstat(fd).st_rdev == _NULL_DEVICE else fd for fd in fds]
         packet = b"spawn" + marshal.dumps(details, _QUICK_MARSHAL)  # type: ignore[arg-type, unused-ignore]

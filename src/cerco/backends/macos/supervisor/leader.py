@@ -15,7 +15,7 @@ import termios
 
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.macos.supervisor.process_set import HasMark, ProcessSet, signal_each
-from cerco.backends.remote.messages import Message, Spawn, event_message
+from cerco.backends.remote.messages import Message, event_message, spawn_in
 from cerco.core.backend import Event
 from cerco.core.host.text import printable
 
@@ -40,7 +40,7 @@ class Leader:
         self._line, self._streams = line, fds[:3]
         self._terminal = fds[3] if len(fds) > 3 else None
         message = line.receive()
-        self._start = Spawn.from_message(message)
+        self._start = spawn_in(message, self._streams)
         self._process_set = ProcessSet(message["mark"], [os.getpid()], has_mark)
         self._paused: set[int] = set()
         self._is_killed = False
@@ -76,7 +76,7 @@ class Leader:
             signal_each(self._paused, signal.SIGCONT)
 
     def _why_not_started(self, error: OSError) -> str:
-        if error.filename != (folder := self._start.cwd or "/"):
+        if error.filename != (folder := os.fsdecode(self._start.cwd)):
             return f"cannot start {printable(os.fsdecode(self._start.argv[0]))}: {error.strerror}."
         return (
             f"cannot start a command in {printable(folder)} ({error.strerror}). "
@@ -100,8 +100,8 @@ class Leader:
         stdin, stdout, stderr = self._streams
         return subprocess.Popen(
             start.argv,
-            env={name: value for name, value in start.env.items() if value is not None},
-            cwd=start.cwd,
+            env=start.variables(),
+            cwd=os.fsdecode(start.cwd),
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
