@@ -9,15 +9,12 @@ from typing import Any
 
 from cerco.cluster import scratch
 from cerco.cluster.wire import Input
-from cerco.core.host.disk import Disk
 from cerco.core.host.files import list_folder, open_folder, open_regular, read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors
 from cerco.core.host.text import did_you_mean, native, quoted
 from cerco.core.policy.limits import shown_size
-from cerco.core.policy.loader.git import GitLayout
-from cerco.core.policy.loader.table import TableBuilder
-from cerco.core.policy.presets import presets_in_force
+from cerco.core.policy.loader.table import hidden_secrets
 
 LARGEST_INPUT = 256 << 20  # of one job
 MOST_INPUTS = 100_000
@@ -37,12 +34,7 @@ def is_beneath(name: bytes) -> bool:
 
 def secret_places() -> list[str]:
     """What the default policy keeps from every sandbox on this machine, as real paths."""
-    no_git = GitLayout(None, [], [], [], [])
-    table = TableBuilder(
-        scratch.root(), presets_in_force(set()), [], no_git, Host.current(), Disk()
-    )
-    stores = [rule.path for rule in table.build([]) if rule.name in ("credentials", "state")]
-    return [*stores, "/proc", scratch.root()]
+    return [*hidden_secrets(scratch.root(), Host.current()), "/proc", scratch.root()]
 
 
 class Inputs:

@@ -37,6 +37,7 @@ from cerco.core.policy.presets import (
     USER_CREDENTIALS,
     combined,
     expand_paths,
+    presets_in_force,
 )
 from cerco.core.policy.rules import BUILT_IN, Level, Rule, RuleTable, strictness
 from cerco.errors import PolicyError, UsageError
@@ -322,6 +323,13 @@ def _check_sealed(sealed: Rule, table: RuleTable) -> None:
 def _rule(written: str, level: Level, name: str, disk: Disk) -> Rule:
     path, links = disk.resolve(written)
     return Rule(path, level, name, BUILT_IN, links=links)
+
+
+def hidden_secrets(workspace: str, host: Host) -> list[str]:
+    """The real paths of the credential stores and of Cerco's state, hidden by default."""
+    no_git = GitLayout(None, [], [], [], [])
+    table = TableBuilder(workspace, presets_in_force(set()), [], no_git, host, Disk()).build([])
+    return [rule.path for rule in table if rule.name in ("credentials", "state")]
 
 
 class _BuiltInRules:
