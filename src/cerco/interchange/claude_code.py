@@ -9,8 +9,9 @@ Its sandbox is srt, with three differences: the project is writable unasked, the
 - Other tools' rules, `ask`, `excludedCommands`, `allowUnsandboxedCommands`, `env` and hooks are
   left out, with a note.
 
-Claude Code merges several files, but an import reads one. For a file in ~/.claude, a rule's /path
-and the relative paths under `sandbox` start at that folder.
+Claude Code merges several files, but an import reads one. In a permission rule, //path is absolute,
+/path starts at the project, and a bare name matches at any depth. For a file in ~/.claude, that
+/path and the relative paths under `sandbox` start at that folder.
 """
 
 import re

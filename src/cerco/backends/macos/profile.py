@@ -1,7 +1,7 @@
 """From a perimeter to a whole Seatbelt profile. Everything that is not named here is denied.
 
 The services and sysctls that are opened come from the profiles of Codex and srt, and from their
-users' reports. Some that those open stay closed; docs/backends.md lists them, with the reasons.
+users' reports. Cerco closes some services that they open; docs/backends.md gives the reasons.
 """
 
 from collections.abc import Sequence

@@ -10,7 +10,9 @@ An import starts from the `strict` preset, with denies for what that shows and M
 - `egress.allow`, `egress.deny`, `allowedHosts` and `blockedHosts` become `network.allow` and
   `.deny`, for TCP and less each `except`. An allow without ports means 80 and 443. A wide range
   does not open loopback. A default of "allow", UDP, ICMP, `ingress`, `allowLocalNetwork`, `proxy`
-  and `networkProxy` are losses, as is an allow of over 64 ports in a row.
+  and `networkProxy` are losses, as is an allow of over 64 ports in a row. A deny of ports in a row
+  that comes to over 1,024 rules denies every port. A blocked name leaves out the allowed addresses,
+  as a loss, since the name could be reached by its address.
 - `process.env` and `.timeout` become `env.set` and `process.timeout`. PATH defaults to MXC's.
 - `ui` becomes `display = "host"` if windows, the whole clipboard and input are all granted on macOS
   or Windows. Granting only some is a loss.
