@@ -205,3 +205,21 @@ def test_no_read_reaches_the_memory_that_holds_earlier_commands(box):
         with pytest.raises(PermissionError):
             box.files.read(path, limit=1)
     assert box.files.read("mem") == b"" and b"Pid:" in box.files.read("/proc/self/status")
+
+
+def test_a_cancelled_write_leaves_the_old_file_and_no_draft(here):
+    async def stalling():
+        yield b"x" * 100_000
+        await asyncio.sleep(1000)
+
+    async def main():
+        async with cerco.AsyncSandbox() as box:
+            writing = asyncio.ensure_future(box.files.write("README", stalling()))
+            while len(os.listdir(here.ws)) < 2:
+                await asyncio.sleep(0.01)
+            writing.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await writing
+
+    asyncio.run(asyncio.wait_for(main(), 30))
+    assert os.listdir(here.ws) == ["README"] and (here.ws / "README").read_text() == "hello\n"

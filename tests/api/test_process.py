@@ -91,3 +91,14 @@ def test_output_goes_to_the_callers_streams_by_default(box, capfd):
 def test_command_that_cannot_start_gives_a_finished_process(box, name, status):
     with box.popen([name], stderr=PIPE) as process:
         assert (process.wait(), process.pid) == (status, None)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "middle"), [("utf-8", "日本語"), ("utf-8", "\r\n"), ("utf-16", "𝄞")]
+)
+def test_communicate_goes_on_where_readline_stopped_within_a_character(box, here, encoding, middle):
+    here.write("text", ("starts\n" + middle * 5000).encode(encoding))
+    process = box.popen(["cat", "text"], stdout=subprocess.PIPE, encoding=encoding, errors="strict")
+    process.wait()
+    assert process.stdout.readline() == "starts\n"
+    assert process.communicate()[0] == middle.replace("\r", "") * 5000

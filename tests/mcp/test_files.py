@@ -181,3 +181,14 @@ def test_a_picture_comes_as_an_image(agent):
     assert "smaller copy" in agent.call("read_file", path="plot")["error"]
     agent.desk.write("plot", "GIF89a is a format")
     assert agent.call("read_file", path="plot")["content"] == "GIF89a is a format"
+
+
+def test_an_edit_beside_a_write_does_not_bring_the_old_text_back(agent):
+    path = agent.desk.write("both", "old A\n")
+    agent.desk.host("true")  # gives the account the file
+    together = [
+        agent.begin("edit_file", path="both", old="A", new="B"),
+        agent.begin("write_file", path="both", content="new A\n"),
+    ]
+    assert not any(each.result(60).is_error for each in together)
+    assert path.read_text() in ("new A\n", "new B\n")

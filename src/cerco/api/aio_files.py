@@ -9,6 +9,7 @@ from cerco.api.files import Content, FileInfo, Files
 from cerco.api.threads import in_thread
 
 Value = TypeVar("Value")
+_CLEARING_UP_SECONDS = 2
 _Names = list[str]  # within `AsyncFiles`, `list` is a method
 
 
@@ -48,22 +49,28 @@ class AsyncFiles:
         if not isinstance(content, AsyncIterable):
             await self._call(lambda files: files.write(path, content))
             return
-        loop, source = asyncio.get_running_loop(), aiter(content)
-        is_wanted = True
+        files, loop, source = await self._files(), asyncio.get_running_loop(), aiter(content)
+        given_up = loop.create_future()
 
         async def next_chunk() -> bytes | None:
-            chunk = await anext(source, None) if is_wanted else None
-            if not is_wanted:
+            coming = asyncio.ensure_future(anext(source, None))
+            await asyncio.wait((coming, given_up), return_when=asyncio.FIRST_COMPLETED)
+            if given_up.done():
+                coming.cancel()
                 raise asyncio.CancelledError  # which leaves the old file
-            return chunk
+            return coming.result()
 
         def chunks() -> Iterator[bytes]:
             return iter(lambda: asyncio.run_coroutine_threadsafe(next_chunk(), loop).result(), None)
 
+        writing = asyncio.wrap_future(in_thread(lambda: files.write(path, chunks())))
+        writing.add_done_callback(lambda _: writing.exception())  # or asyncio would log it
         try:
-            await self._call(lambda files: files.write(path, chunks()))
+            await asyncio.shield(writing)
         finally:
-            is_wanted = False
+            given_up.set_result(None)
+            # The sandbox may be closed next, and the worker must have removed its draft by then.
+            await asyncio.wait([writing], timeout=_CLEARING_UP_SECONDS)
 
     async def stat(self, path: Word, *, follow_symlinks: bool = True) -> FileInfo:
         return await self._call(lambda files: files.stat(path, follow_symlinks=follow_symlinks))

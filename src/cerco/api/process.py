@@ -1,6 +1,7 @@
 """A command in the background, as `popen` returns it. A thread of its own watches it."""
 
 import contextlib
+import io
 import math
 import os
 import signal
@@ -132,7 +133,7 @@ class Process(BackgroundCommand):
         self._coding = coding
         self._exchange: PipeExchange | None = None
         self._ended = -1  # readable once the command has ended
-        self._buffered: list[Any] = []
+        self._output: tuple[Any, Any] | None = None
         #: Whether `communicate` cut a stream at its cap.
         self.truncated = False
         self.stdin, self.stdout, self.stderr = (
@@ -160,23 +161,34 @@ class Process(BackgroundCommand):
         self._exchange = exchange = self._exchange or self._take_pipes(input)
         if self.returncode is None and not exchange.pump_until(self._ended, deadline):
             raise TimeoutExpired(self.args, timeout or 0)
-        drained = exchange.drain(
-            self._session.adopt_output, to_the_end=bool(self._started.terminal)
-        )
-        stdout, stderr = (
-            start + self._coding.decode(rest)
-            for start, rest in zip(self._buffered, drained, strict=True)
-        )
-        self._close_exchange()
-        self.truncated = any(exchange.cut)
-        return (stdout if self.stdout else None, stderr if self.stderr else None)
+        if self._output is None:
+            adopt, has_terminal = self._session.adopt_output, bool(self._started.terminal)
+            stdout, stderr = exchange.drain(adopt, to_the_end=has_terminal)
+            self._output = self._read_on(self.stdout, stdout), self._read_on(self.stderr, stderr)
+            self._close_exchange()
+            self.truncated = any(exchange.cut)
+        return self._output
+
+    def _read_on(self, file: IO[Any] | None, rest: bytes) -> Any:
+        """What an earlier `readline` took from the pipe and did not return, and then the `rest`."""
+        if file is None or file.closed:
+            return file and self._coding.decode(rest)
+        with file:
+            if isinstance(file, _TextOutput):
+                return file.read_with(rest)
+            return file.read() + rest
 
     def _take_pipes(self, input: str | bytes | None) -> PipeExchange:
         data = self._coding.encode(input)
         files = (self.stdin, self.stdout, self.stderr)
         pipes = [os.dup(file.fileno()) if file and not file.closed else None for file in files]
-        self._buffered = [_take_buffered(file) or self._coding.decode(b"") for file in files[1:]]
-        self._close_files()
+        if self.stdin:
+            with contextlib.suppress(BrokenPipeError):
+                self.stdin.close()
+        # The others keep what they have buffered, but read no more from the pipes.
+        with open(os.devnull, "rb", buffering=0) as empty:
+            for file in (each for each in files[1:] if each and not each.closed):
+                os.dup2(empty.fileno(), file.fileno(), inheritable=False)
         exchange = PipeExchange(pipes, data, MAX_OUTPUT)
         ended, writer = socket.socketpair()
         self._ended = ended.fileno()
@@ -212,15 +224,6 @@ def _seconds(timeout: float | None) -> float | None:
     return None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
 
 
-def _take_buffered(file: IO[Any] | None) -> Any:
-    """What an earlier `readline` took from the pipe and did not return."""
-    if file is None or file.closed:
-        return None
-    with open(os.devnull, "rb", buffering=0) as empty:
-        os.dup2(empty.fileno(), file.fileno(), inheritable=False)
-    return file.read()
-
-
 def _close(exchange: PipeExchange, ended: socket.socket) -> None:
     exchange.close()
     ended.close()
@@ -229,4 +232,25 @@ def _close(exchange: PipeExchange, ended: socket.socket) -> None:
 def _open(fd: int, mode: str, coding: TextEncoding, bufsize: int) -> IO[Any]:
     if not coding.is_text:
         return open(fd, mode + "b", -1 if bufsize == 1 else bufsize)
+    if mode == "r":
+        return _TextOutput(fd, coding)
     return open(fd, mode, bufsize or 1, coding.encoding, coding.errors)
+
+
+class _Pipe(io.FileIO):
+    rest = b""  # what has been read from it through another descriptor
+
+    def readall(self) -> bytes:
+        return super().readall() + self.rest
+
+
+class _TextOutput(io.TextIOWrapper):
+    """A read may have stopped in the middle of a character, so one decoder must see all bytes."""
+
+    def __init__(self, fd: int, coding: TextEncoding) -> None:
+        self._pipe = _Pipe(fd)
+        super().__init__(io.BufferedReader(self._pipe), coding.encoding, coding.errors)
+
+    def read_with(self, rest: bytes) -> str:
+        self._pipe.rest = rest
+        return self.read()

@@ -131,11 +131,16 @@ async def edit_file(box: Box, asked: EditFile) -> Edited | Failed:
             return Failed(f"that text occurs {count} times. Give more of it, or pass replace_all.")
         if len(text) + count * (len(new) - len(old)) > _LARGEST_EDITED:
             return Failed("the file would have more than 16 MiB. Edit it with a command.")
-        written = await write_file(box, WriteFile(asked.path, text.replace(old, new)))
+        written = await _write(box, WriteFile(asked.path, text.replace(old, new)))
     return written if isinstance(written, Failed) else Edited(count)
 
 
 async def write_file(box: Box, asked: WriteFile) -> Written | Failed:
+    async with box.editing:  # an edit that has read the file would write its old text back
+        return await _write(box, asked)
+
+
+async def _write(box: Box, asked: WriteFile) -> Written | Failed:
     content = _content_of(asked)
     file = _File(box, "write", asked.path, await box.perimeter())
     if file.denial and file.denial.rule in _GUARDED:
