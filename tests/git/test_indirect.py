@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from desk import wait_until
+
 NESTED = "git init -q --template= sub; "
 WAYS = {
     "linked folder": (".husky", "ln -s scripts .husky"),
@@ -86,3 +88,59 @@ def test_links_that_lead_to_each_other_are_both_held(repo_on, backend):
     """)
     assert [path for path in repo.ws.glob("*/*/.git/*") if path.is_symlink()] == []
     assert repo.git("-C", "both/a", "rev-parse", "--git-dir") == ".git"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("top", [".", "sub"])
+def test_a_hook_behind_a_pointer_does_not_wait_for_the_commands_end(repo_on, backend, top):
+    repo = repo_on(backend)
+    repo.git("init", "-q", top)
+    pointer = repo.ws / top / ".git/commondir"
+    script = f"""
+        mkdir -p x/objects x/refs x/hooks
+        printf '#!/bin/sh\\ntouch {repo.root}/ran' > x/hooks/pre-commit
+        chmod +x x/hooks/pre-commit; echo "$PWD/x" > {pointer}; echo planted; read go
+    """
+    process = repo.background(script)
+    assert process.stdout.readline() == "planted\n"
+    assert wait_until(lambda: not pointer.exists(), 5)
+    repo.git("-C", top, "commit", "-q", "--allow-empty", "-m", "mine")
+    assert not (repo.root / "ran").exists()
+
+
+@pytest.mark.parametrize("script", ["echo 'gitdir: ../nowhere' > app/.git", "ln -s /etc app/.git"])
+def test_a_refused_git_file_takes_no_start_up_file_along(repo_on, backend, script):
+    repo = repo_on(backend)
+    repo.sh("true")
+    mine = [repo.write(f"app/{name}", "{}\n") for name in (".mcp.json", ".vscode/tasks.json")]
+    repo.sh(script)
+    assert held_paths(repo) == ["app/.git"]
+    assert all(path.exists() for path in mine)
+
+
+@pytest.mark.parametrize(("script", "stays"), [("", True), ("mkdir src/refs", False)])
+def test_a_folder_is_no_repository_until_git_would_take_it_for_one(repo_on, backend, script, stays):
+    repo = repo_on(backend)
+    repo.write("src/objects/cube.js")
+    source = repo.write("src/hooks/useAuth.js")
+    repo.sh(f"git rev-parse HEAD > src/HEAD; {script}")
+    is_repository = repo.host("git", "--git-dir", "src", "rev-parse").returncode == 0
+    assert (source.exists(), is_repository) == (stays, not stays)
+
+
+def test_a_file_that_only_a_new_repository_makes_risky_is_held_with_that_reason(repo_on, backend):
+    repo = repo_on(backend)
+    repo.sh("true")
+    repo.write("app/.mcp.json", "{}\n")
+    assert "It was there already" in repo.sh("git init -q app").stderr
+    repo.cerco("apply", "--held")
+    assert (repo.ws / "app/.mcp.json").read_text() == "{}\n"
+
+
+@pytest.mark.lengthy
+def test_a_review_applies_a_harmless_config_that_a_held_link_leads_to(repo_on):
+    repo = repo_on("bubblewrap")
+    repo.sh("git init -q --template= scripts/tool; ln -s scripts .husky", "--review")
+    repo.cerco("apply")
+    assert held_paths(repo) == [".husky"]
+    assert repo.git("-C", "scripts/tool", "config", "--local", "core.bare") == "false"

@@ -515,6 +515,7 @@ def test_a_granted_workspace_that_is_named_hooks_exempts_no_link(repo):
 
 @pytest.mark.parametrize(("folder", "runs"), [("src", False), ("central.git", True)])
 def test_a_granted_folder_named_hooks_exempts_only_a_git_folders(repo, folder, runs):
+    repo.ws = repo.ws.parent.rename(repo.home / "project.git") / repo.ws.name
     repo.write(f"{folder}/hooks/useThing.js", "")
     hook = f"{folder}/hooks/update"
     script = f"""

@@ -23,7 +23,7 @@ from cerco.core.judge.inputs import (
     own_configs,
     read_user_settings,
 )
-from cerco.core.judge.inventory import Item, exempting_paths, inventory_of_all
+from cerco.core.judge.inventory import SIGNS_OF_REPOSITORY, Item, exempting_paths, inventory_of_all
 from cerco.core.judge.places import SearchedFolders, Tree, folders_that_would_read, leaves_refs
 from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.presets import PRESETS
@@ -35,7 +35,6 @@ from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, basename, folder_of, folders_above, in_order, is_link
 from cerco.undo.objects import Objects
 
-_SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
 _SETUP = (b"config", b"hooks")  # among git's own files, these are judged before there is a HEAD
 _NAMES_A_COMMIT = re.compile(  # a path from a git folder, which may have any name
     rb"(?s)(?:worktrees/[^/]+/)?(?:HEAD|refs/.+|(?P<list>reftable/.+|packed-refs|logs/refs/stash))"
@@ -336,7 +335,7 @@ class EditJudge:
             return [edit for edit in edits if edit.after and edit.path not in held]
 
         for folder in ancestors(item.path):
-            signs = still_made(f"{folder}/{name}" for name in _SIGNS)
+            signs = still_made(f"{folder}/{name}" for name in SIGNS_OF_REPOSITORY)
             if new := [edit.path for edit in signs if edit.before is None]:
                 return new
         leading = ("pointer", "link", "config", "include", "hook")
@@ -356,7 +355,7 @@ class EditJudge:
     def _sites(self, edits: Iterable[Edit]) -> list[str]:
         """The folders around these edits that git or an editor may open, before or after them."""
         sites, seen = {self._workspace}, set()
-        signs = {name.lower().encode() for name in _SIGNS}.union(_SETUP)
+        signs = {name.lower().encode() for name in SIGNS_OF_REPOSITORY}.union(_SETUP)
         for edit in edits:
             folder, _, name = edit.path.rpartition(b"/")
             if name.lower() in signs:

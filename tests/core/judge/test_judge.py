@@ -252,7 +252,7 @@ def test_the_script_is_found_however_the_command_spells_it(command, script):
 
 
 def repository(folder, **files):
-    names = {"HEAD": "", "objects/x": "", **files}
+    names = {"HEAD": "", "objects/x": "", "refs/x": "", **files}
     return {f"{folder}/{name.replace('__', '/')}": content for name, content in names.items()}
 
 

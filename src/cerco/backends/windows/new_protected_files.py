@@ -24,7 +24,7 @@ from cerco.core.judge.inputs import (
     read_user_settings,
 )
 from cerco.core.judge.inventory import Item, exempting_paths, inventory_of_all
-from cerco.core.judge.places import Tree, is_git_folder
+from cerco.core.judge.places import SearchedFolders, Tree, is_git_folder
 from cerco.core.judge.verdict import PASSES, Verdict, Version, verdict
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError
@@ -121,7 +121,8 @@ class NewProtectedFiles:
     ) -> list[tuple[Item, Version]]:
         """Lists the judged files that a command can write, but no index: only Linux reads those."""
         perimeter, host = self._perimeter, Host.current()
-        self._records.person = read_user_settings(own_configs(host), perimeter.home, tree)
+        person = read_user_settings(own_configs(host), perimeter.home, tree)
+        self._records.person = person._replace(places=SearchedFolders([perimeter.workspace]))
         items = self._all_items(tree, sites)
         for data in {item.data for item in items.values() if self._is_writable(item.data or "/")}:
             note_tips(self._state, data, is_agents=is_busy)

@@ -12,6 +12,7 @@ from cerco.core.judge.places import Tree
 from cerco.core.judge.verdict import Verdict, Version
 
 _NOWHERE = "/dev/null/none"
+_MOST_ROUNDS = 3
 
 TakeInventory = Callable[[Tree], Mapping[str, Item]]
 
@@ -30,7 +31,12 @@ class _EarlierTree:
         return self._tree.names(folder)
 
     def present(self, folder: str, names: frozenset[str]) -> Collection[str]:
-        return self._tree.present(folder, names)
+        found, dot_git = self._tree.present(folder, names), f"{folder}/.git"
+        # Without it the folder is no work tree, and so has no start-up files.
+        if ".git" in found and dot_git in self._earlier and self._earlier[dot_git] is None:
+            self.met.add(dot_git)
+            return [name for name in found if name != ".git"]
+        return found
 
     def resolve(self, path: str) -> Resolved:
         found = self._tree.resolve(path)
@@ -62,15 +68,22 @@ def first_to_undo(
     """
     verdicts = {path: judge(item) for path, item in refused.items()}
     instead = {path: found.instead for path, found in verdicts.items() if found.reason}
-    if len(instead) < 2:
-        return set(instead)
-    earlier = _EarlierTree(tree, instead)
-    items = take_inventory(earlier)
-    if not earlier.met:
-        return set(instead)
-    # Those that are still listed may have another role now, in which they pass.
-    others = (instead.keys() & items.keys()) - earlier.met
-    return earlier.met | {path for path in others if judge(items[path]).reason}
+    every = set(instead)
+    if len(every) < 2:
+        return every
+    for _ in range(_MOST_ROUNDS):
+        earlier = _EarlierTree(tree, instead)
+        items = take_inventory(earlier)
+        if not earlier.met:
+            break
+        # A file that is still listed may have another role now, in which it passes.
+        listed = instead.keys() & items.keys()
+        passing = {path for path in listed if not judge(items[path]).reason}
+        if passing.isdisjoint(earlier.met):
+            return earlier.met | (listed - passing)
+        # Such a file is going to stay, so what it leads to must be looked at after all.
+        instead = {path: each for path, each in instead.items() if path not in passing}
+    return every
 
 
 def newly_named_files(

@@ -65,9 +65,8 @@ _NESTING = ("modules", "worktrees")
 _IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
 # Git takes the name of a remote that it does not know for a path, and people type these by habit.
 _USUAL_REMOTES = ("origin", "origin.git", "upstream", "upstream.git")
-_AT_TOP = frozenset(
-    (".git", "HEAD", "objects", "commondir", "config", "hooks", PROJECT_FILE, *_USUAL_REMOTES)
-)
+SIGNS_OF_REPOSITORY = ("HEAD", "objects", "refs", "commondir", ".git")  # among a folder's names
+_AT_TOP = frozenset((*SIGNS_OF_REPOSITORY, "config", "hooks", PROJECT_FILE, *_USUAL_REMOTES))
 
 # Git reads each of these as one file. Some pass by their content, which a hook must never do.
 _SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
@@ -427,10 +426,12 @@ class _Search:
 
         An agent can make a bare repository of `src`, whose `hooks` held ordinary code until then.
         """
-        searched = self._person.places.searched
-        if searched and not is_within(git_folder, searched[0]):
+        workspace = next(iter(self._person.places.searched), None)
+        if workspace and not is_within(git_folder, workspace):
             return False
-        return not any(name.endswith((".git", ".bare")) for name in git_folder.lower().split("/"))
+        # The names above it count too, for a submodule's, but not those of the workspace's place.
+        inside = git_folder.removeprefix(workspace or "") or name_of(git_folder)
+        return not any(name.endswith((".git", ".bare")) for name in inside.lower().split("/"))
 
     def _add(self, named: str, context: _Context) -> str:
         """Note a file, or everything in a folder. Returns where the name leads."""

@@ -66,7 +66,7 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     if "HEAD" not in names:
         # The person's own git may yet give it a HEAD.
         return is_inner and ("config" in names or "hooks" in names)
-    return "objects" in names or "commondir" in names or is_inner
+    return ("objects" in names and "refs" in names) or "commondir" in names or is_inner
 
 
 def may_become_git_folder(folder: str, tree: Tree) -> bool:

@@ -442,10 +442,10 @@ class JudgedFiles:
             elif rejection := self._accept_or_reject(change, tree, patience):
                 self.sites.invalidate(change.sites)
                 rejected.append(rejection)
-        if len(rejected) > 1:
-            rejected = self._first_to_undo(rejected, changes, tree)
-        if not is_final:
-            rejected = [each for each in rejected if not self._is_unfinished(each, tree)]
+        first = self._first_to_undo(rejected, changes, tree) if len(rejected) > 1 else rejected
+        # While one of these waits for git, so do the files that it leads to, which may be hooks.
+        is_urgent = len(first) < len(rejected)
+        rejected = [e for e in first if is_final or not self._may_wait(e, tree, is_urgent)]
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_hosts)
@@ -460,8 +460,6 @@ class JudgedFiles:
         """Leave out the files that are judged only because another rejected one leads to them."""
         from cerco.core.judge.indirect import first_to_undo
 
-        if any(each.item.path in self._not_undone for each in rejected):
-            return rejected
         verdicts: dict[Item, Verdict] = {}
         by_site: dict[str, dict[str, Item]] = {}
         for each in rejected:
@@ -479,7 +477,11 @@ class JudgedFiles:
         disk, first = tree.disk, set()
         tree.stamps = {}  # the last site keeps the ones that it had
         for site, items in by_site.items():
-            first |= first_to_undo(items, judge, tree, self._inventory_of(site, self.sites.person))
+            if self._not_undone.isdisjoint(items):
+                take_inventory = self._inventory_of(site, self.sites.person)
+                first |= first_to_undo(items, judge, tree, take_inventory)
+            else:
+                first.update(items)
         if tree.disk is not disk:  # the two inventories were not of the same files
             return rejected
         return [each for each in rejected if each.item.path in first]
@@ -650,11 +652,14 @@ class JudgedFiles:
             return self._marks.stand_ins.last_at(path, _REPLACING_SECONDS)
         return before
 
-    def _is_unfinished(self, rejected: RejectedVersion, tree: DiskTree) -> bool:
-        """Whether it does no harm as it is, and git is about to complete it."""
+    def _may_wait(self, rejected: RejectedVersion, tree: DiskTree, is_urgent: bool) -> bool:
         item, version = rejected.item, rejected.version
-        if version is None:
+        if version is None or not self._is_unfinished(item, version, tree):
             return False
+        return not is_urgent or self._seconds_unfinished(item) < _WRITING_SECONDS
+
+    def _is_unfinished(self, item: Item, version: Version, tree: DiskTree) -> bool:
+        """Whether it does no harm as it is, and git is about to complete it."""
         is_patched = self._marks and self._marks.stand_ins.is_being_patched(item.path, version)
         is_in_progress = is_patched or may_yet_be_stored(item, version)
         if is_in_progress and self._seconds_unfinished(item) < _WRITING_SECONDS:
@@ -667,7 +672,8 @@ class JudgedFiles:
             return self._seconds_unfinished(item) < _REPLACING_SECONDS
         if item.role == "pointer":
             target = target_of(item, version, tree)
-            if target is None or tree.kind(f"{target}/HEAD") == "missing":
+            needs_head = not item.path.endswith("/commondir")
+            if target is None or (needs_head and tree.kind(f"{target}/HEAD") == "missing"):
                 return True
         # Its writer may also have finished since this version was read.
         if not has_writer(item.path) and DiskTree().version(item.path) == version:
@@ -729,12 +735,17 @@ class JudgedFiles:
             stand_in = self.holder.stand_in(item, version, stand_in)
             if stand_in != self.known.get(path):
                 self._retire(item, stand_in)
+        reason = found.reason
+        if stand_in is None and is_in_work_tree(item) and not self._is_recent(path):
+            reason += ". It was there already, but is judged now that a repository leads to it"
         is_kept_inside = self.keeps_inside(item, version)
         is_shown = not is_kept_inside and self._can_show(item, version, stand_in, is_brought)
         held, denial = self.holder.hold(
-            item, version, found.reason, stand_in, is_shown=is_shown, is_in_use=has_writer(path)
+            item, version, reason, stand_in, is_shown=is_shown, is_in_use=has_writer(path)
         )
-        if not denial.blocked:
+        if denial.blocked:
+            self._not_undone.discard(path)
+        else:
             self._not_undone.add(path)
         if held and was_cut_short and self._is_in_persons_history(item, version):
             self.holder.give_back(held, version)
