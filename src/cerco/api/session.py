@@ -174,6 +174,11 @@ class Session:
 
     def _collect_warnings(self, approved: Sequence[Grant]) -> list[str]:
         warnings = [*map(printable, self.perimeter.warnings), *self._access.launch.warnings]
+        has_denials = any(r.level == "deny" and not r.is_built_in for r in self.perimeter.rules)
+        if has_denials and not self._options.disposable:
+            from cerco.api.denied_history import warn_once
+
+            warnings += warn_once(self.perimeter)
         if self._tracker:
             warnings += self._tracker.notices
         for grant in approved:

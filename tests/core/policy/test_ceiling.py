@@ -275,3 +275,13 @@ def test_a_plain_key_is_refused_if_the_ceiling_has_its_section_and_not_its_value
     ceiling("[process]\nprocesses = 99")
     with pytest.raises(PolicyError, match="allows no value for it"):
         floor(lab, plain={"process.example": 0})
+
+
+def test_relative_deny_holds_in_the_rest_of_the_repository(lab, ceiling, monkeypatch):
+    lab.make_repository()
+    secret = lab.write(".env")
+    lab.ws = lab.write("src/main.py").parent
+    monkeypatch.chdir(lab.ws)
+    assert levels(lab, lab.load(), secret) == "read"
+    ceiling('[files]\ndeny = [".env"]')
+    assert levels(lab, lab.load(), secret, "../README") == "deny read"

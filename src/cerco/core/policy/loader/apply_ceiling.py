@@ -29,7 +29,7 @@ def apply_ceiling(
     disk: Disk,
 ) -> Perimeter:
     """In permissive mode, `as_written` is the perimeter that the policy would give otherwise."""
-    own = ceiling_files.resolve_own(file, as_written, host, disk)
+    own = ceiling_files.resolve_own(file, as_written, layout, host, disk)
     sockets = frozenset(rule.path for rule in own.rules if rule.name == SOCKETS)
     ceiling = Ceiling(
         file.source.label,

@@ -31,11 +31,13 @@ class OwnRules(NamedTuple):
     whole_folders: list[Rule]
 
 
-def resolve_own(file: CeilingFile, perimeter: Perimeter, host: Host, disk: Disk) -> OwnRules:
+def resolve_own(
+    file: CeilingFile, perimeter: Perimeter, layout: GitLayout, host: Host, disk: Disk
+) -> OwnRules:
     """`~` is also the account's home, so that setting $HOME does not uncover it."""
     homes = dict.fromkeys(disk.resolve(each.home).path for each in host.all_folders)
     found = [
-        resolve_written(file.source, perimeter.workspace, home, disk)
+        resolve_written(file.source, perimeter.workspace, home, disk, layout.top)
         for home in homes
         if home == perimeter.home or disk.entry(home).exists
     ]

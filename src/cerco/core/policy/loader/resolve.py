@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
@@ -100,12 +100,17 @@ class _Loader:
         self._sources, self._ceiling, self._trust = sources, ceiling, trust
         self._home = disk.resolve(host.folders.home).path
         self._settings = [source.settings for source in sources]
-        self._written = [resolve_written(each, workspace, self._home, disk) for each in sources]
         self._extends = {name for each in self._settings for name in each.extends}
         self._presets = presets_in_force(self._extends)
         layout = git.discover(workspace, host, disk)
         self._git = git.standing_alone(layout) if stands_alone else layout
+        self._written = [self._resolve(each) for each in sources]
         self._builder = self._builder_for(self._presets)
+
+    def _resolve(self, source: Source) -> WrittenRules:
+        is_users = source.file == f"{self._host.config_folder}/{PROJECT_FILE}"
+        top = self._git.top if is_users else None
+        return resolve_written(source, self._workspace, self._home, self._disk, top)
 
     def _builder_for(self, presets: Sequence[str]) -> TableBuilder:
         files = [(s.file, self._trust.is_needed_for(s)) for s in self._sources if s.file]
@@ -205,7 +210,8 @@ class _Loader:
             set_variables=tuple(name for each in settings for name in each.env_set),
             passed_variables=tuple(name for each in settings for name in each.env_pass),
         )
-        warnings = list(hidden_editables(perimeter, disk))
+        warnings = [warning for each in self._written for warning in each.warnings]
+        warnings += hidden_editables(perimeter, disk)
         if missing := git.missing_from(table, self._git, disk):
             from cerco.core.policy.loader.git_outside import still_hidden
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.light_typing import NamedTuple
-from cerco.core.host.paths import typed
+from cerco.core.host.paths import ancestors, child_of, is_within, typed
 from cerco.core.host.text import native, quoted
 from cerco.core.policy import globs
 from cerco.core.policy.globs import Glob
@@ -27,9 +28,16 @@ class WrittenRules(NamedTuple):
     # Of `rules`, those written as `folder/**`: they need no walk, yet beat every grant.
     whole_folders: list[Rule]
     read_globs: list[Glob]
+    warnings: list[str]
 
 
-def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> WrittenRules:
+def resolve_written(
+    source: Source, workspace: str, home: str, disk: Disk, top: str | None = None
+) -> WrittenRules:
+    """`top` is for a policy that serves every project, and is the work tree around the workspace.
+
+    That is shown too, so such a policy's denies also start from each folder up to there.
+    """
     settings = source.settings
     resolver = _Resolver(source, source.folder or workspace, home, disk)
     for key in ("write", "read", "deny"):
@@ -43,6 +51,13 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
         resolver.add_socket(written)
     for written in settings.deny:
         resolver.add_deny(written)
+        if written.startswith("/") and sys.platform != "win32":
+            resolver.add_deny_as_in_gitignore(written)
+    relative = [each for each in settings.deny if not each.startswith(("/", "~"))]
+    for folder in (each for each in ancestors(workspace) if top and is_within(each, top)):
+        resolver.folder = folder
+        for written in relative:
+            resolver.add_deny(written)
     return resolver.found
 
 
@@ -50,8 +65,10 @@ class _Resolver:
     """Collects one source's rules in `found`. A relative path starts at `folder`."""
 
     def __init__(self, source: Source, folder: str, home: str, disk: Disk) -> None:
-        self.found = WrittenRules(source, rules=[], globs=[], whole_folders=[], read_globs=[])
-        self._label, self._folder, self._home, self._disk = source.label, folder, home, disk
+        self.found = WrittenRules(
+            source, rules=[], globs=[], whole_folders=[], read_globs=[], warnings=[]
+        )
+        self._label, self.folder, self._home, self._disk = source.label, folder, home, disk
 
     def add_write(self, written: str) -> None:
         self._add("write", written, self._locate(written)[0])
@@ -92,6 +109,25 @@ class _Resolver:
                 if self._disk.entry(place.path).exists:
                     self._add("deny", written, place)
 
+    def add_deny_as_in_gitignore(self, written: str) -> None:
+        """There "/.env" is the project's own. If only the project has that name, it is meant."""
+        first = written.split("/")[1]
+        if first in ("", ".", "..") or self._has("/", first) or not self._has(self.folder, first):
+            return
+        self.add_deny(written[1:])
+        self.found.warnings.append(
+            f"{self._label}: files.deny has {quoted(written)}, but / has no {quoted(first)}, so "
+            f"the project's is hidden. If you mean that, write {quoted(written[1:])}; if not, "
+            f"write {quoted('/.' + written)}"
+        )
+
+    def _has(self, folder: str, name: str) -> bool:
+        if "*" not in name:
+            return self._disk.entry(child_of(folder, name)).kind != "missing"
+        import fnmatch
+
+        return bool(fnmatch.filter(self._disk.names(folder), name))
+
     def exists(self, path: str) -> bool:
         return any(self._disk.entry(place.path).exists for place in self._locate(path))
 
@@ -112,10 +148,10 @@ class _Resolver:
         except ValueError as error:
             raise PolicyError(f"{self._label}: cannot use {quoted(path)}: {error}.") from None
         if path.startswith("/") and path != "/":
-            path = fs.path.join(self._folder, path)  # on Windows, it may lack a drive
+            path = fs.path.join(self.folder, path)  # on Windows, it may lack a drive
         if path == "~" or path.startswith("~/"):
             return _spellings(self._home, path[2:], self._disk)
-        return _spellings("" if path.startswith("/") else self._folder, path, self._disk)
+        return _spellings("" if path.startswith("/") else self.folder, path, self._disk)
 
 
 def refuse_lists(
