@@ -24,3 +24,14 @@ def own_site():
     """Only as this user, for what does not depend on who runs it."""
     with Site() as site:
         yield site
+
+
+@pytest.fixture
+def project(desk):
+    """A desk whose workspace is a repository with a subfolder."""
+    desk.make_repository()
+    desk.write("src/app.py", "app\n")
+    desk.write("src/util.py", "util\n")
+    desk.git("add", "src")
+    desk.git("commit", "-qm", "source")
+    return desk

@@ -17,6 +17,7 @@ from cerco.core.host.disk import real_path
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.paths import is_within
 from cerco.core.host.text import shell_word
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, ChangesError, UsageError
@@ -120,6 +121,10 @@ class ChangeTracker:
                 # Another thread may have started a command meanwhile.
                 is_original = self._run.is_original and not self._run.command
                 self._run = self._run._replace(tree=tree, is_original=is_original)
+            if self._has_git_outside:
+                from cerco.undo import outside_refs
+
+                outside_refs.note_start(store, self._run)
             store.save(self._run)
         except BaseException:
             marker.release(is_done=False)
@@ -128,6 +133,11 @@ class ChangeTracker:
         if self._run.kind == "checkpoint":
             marker.keep_beating()
             self._point_timer = PointTimer(self.take_point)
+
+    @property
+    def _has_git_outside(self) -> bool:
+        workspace = self._perimeter.workspace
+        return not all(is_within(root, workspace) for root in self._perimeter.git_roots)
 
     def _first_tree(self, store: CheckpointStore) -> str:
         run = self._run
@@ -302,6 +312,11 @@ class ChangeTracker:
     def _has_left_no_trace(self, store: CheckpointStore) -> bool:
         if fs.path.exists(store.log(self._run.id, "points")):
             return False
+        if self._has_git_outside:
+            from cerco.undo import outside_refs
+
+            if outside_refs.with_moves(store, self._run).moved_refs:
+                return False
         cache = load_scan_cache(store)
         is_as_it_was = cache.tree == self._run.tree and cache.newest < self._busy_since - TICK
         return is_as_it_was and self._is_current(cache)

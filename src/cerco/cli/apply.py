@@ -23,4 +23,6 @@ def execute(arguments: argparse.Namespace) -> int:
     past_runs.require_review(run)
     if run.discarded and not run.applied and not chosen.edits:
         raise UsageError(f"the changes of {run.id} were discarded, so they cannot be applied.")
-    return past_runs.apply_or_undo(chosen, "apply", arguments.conflicts)
+    status = past_runs.apply_or_undo(chosen, "apply", arguments.conflicts)
+    past_runs.say_what_else_waits(chosen, "apply")
+    return status

@@ -13,13 +13,17 @@ from cerco.cli.parser import Parser
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable, say
 from cerco.undo import run_recording
+from cerco.undo.authors import find_persons_changes
 from cerco.undo.change import Change, describe, implied_folders, is_git_data, kind_of
+from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry
 from cerco.undo.errors import listed
 from cerco.undo.handles import relative_path
+from cerco.undo.locking import working_on
 from cerco.undo.objects import Objects
 from cerco.undo.patch import is_in_patch, patch_of
 from cerco.undo.plan import select
+from cerco.undo.remakeable import is_in_git
 
 
 def configure(parser: Parser) -> None:
@@ -45,7 +49,7 @@ def configure(parser: Parser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     waiting = held.ChosenHeldChanges(arguments)
     in_full = arguments.form != "stat"
-    has_runs = past_runs.store_of(arguments, Host.current()).exists()
+    has_runs = bool(past_runs.stores_of(arguments, Host.current()))
     is_alone = arguments.held or bool(waiting.held and not has_runs)
     if not is_alone:
         _show_run(arguments, waiting.as_data())
@@ -60,7 +64,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _show_run(arguments: argparse.Namespace, waiting: list[dict[str, object]]) -> None:
-    store, run, edits, paths, point = past_runs.choose(arguments, "diff")
+    chosen = past_runs.choose(arguments, "diff")
+    store, run, edits, paths, point = chosen
     edits = select(edits, [relative_path(path, store.workspace) for path in paths])
     boundary, objects = run_recording.boundary_of(store, run), store.objects
     changes = describe(edits, boundary, objects, run)
@@ -86,6 +91,21 @@ def _show_run(arguments: argparse.Namespace, waiting: list[dict[str, object]]) -
             sys.stdout.buffer.write(_harmless(chunk) if is_terminal else chunk)
         sys.stdout.flush()
         _say_the_rest(changes, [c for edit, c in pairs if not is_in_patch(edit, c, boundary)])
+    if run.kind == "checkpoint" and edits and not point:
+        _say_which_are_yours(chosen, edits)
+    if not paths:
+        past_runs.say_what_moved_outside(chosen)
+    if run.kind == "review":
+        past_runs.say_what_else_waits(chosen, "apply")
+
+
+def _say_which_are_yours(chosen: past_runs.ChosenRun, edits: Edits) -> None:
+    """They stay in the diff, which must hide nothing that differs."""
+    with working_on(chosen.store, "read the run's changes"):
+        yours = find_persons_changes(chosen.store, chosen.run, edits)
+    files = {path for path in yours.paths if not is_in_git(path)}
+    if names := [os.fsdecode(path) for path in sorted(files | yours.repositories)]:
+        say(f"not the run's work, as you changed it while no command ran: {listed(names)}")
 
 
 def _harmless(chunk: bytes) -> bytes:

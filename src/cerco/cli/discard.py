@@ -4,6 +4,10 @@ import argparse
 
 from cerco.cli import held, past_runs, printing
 from cerco.cli.parser import Parser
+from cerco.core.host.text import say
+from cerco.undo import run_recording
+from cerco.undo.discarded import left_in_git
+from cerco.undo.locking import working_on
 
 
 def configure(parser: Parser) -> None:
@@ -23,4 +27,22 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         which = "those changes" if chosen.paths else "the changes"
         printing.line(f"Discarded {which} of {chosen.run.id}.")
+    if chosen.edits:
+        _say_what_git_still_holds(chosen)
+    if not chosen.paths:
+        past_runs.say_what_moved_outside(chosen)
+    past_runs.say_what_else_waits(chosen, "discard")
     return 0
+
+
+def _say_what_git_still_holds(chosen: past_runs.ChosenRun) -> None:
+    store = chosen.store
+    with working_on(store, "read the run's changes"):
+        run = store.find(chosen.run.id) or chosen.run
+        waiting = run_recording.waiting(store, run, chosen.edits)
+        dropped = [edit for edit in chosen.edits if not waiting.at(edit.path)]
+        applied = store.objects.edits(run.applied)
+        lines = left_in_git(store, dropped, waiting, f"cerco discard {run.id}")
+        lines += left_in_git(store, dropped, applied, f"cerco undo {run.id}")
+    for line in lines:
+        say(line)

@@ -12,7 +12,6 @@ from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.homes import kept_homes
 from cerco.core.host.paths import abbreviate, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
-from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import ChangesError, UsageError
 from cerco.undo.lines import hunks
 
@@ -29,7 +28,7 @@ class ChosenHeldChanges:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         host, disk = past_runs.recovered_host(), Disk()
-        self._workspace = resolve_workspace(arguments.workspace, host, disk)
+        self._workspace = past_runs.workspace_of(arguments, host)
         state, tops = real_path(host.state_folder), tops_above(self._workspace, host, disk)
         # A sandbox may have had another folder of this repository for its workspace.
         others = (home.workspace for home in kept_homes(host) if tops)

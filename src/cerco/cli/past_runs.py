@@ -7,8 +7,9 @@ import time
 from typing import NamedTuple
 
 from cerco.api.session import finish_crashed_runs
-from cerco.cli import printing
-from cerco.cli.parser import Parser, add_workspace
+from cerco.cli import default_run, printing
+from cerco.cli.default_run import PastRun
+from cerco.cli.parser import Parser
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
@@ -16,12 +17,12 @@ from cerco.core.host.paths import ancestors, is_within
 from cerco.core.host.text import printable, quoted, say, shell_word
 from cerco.core.policy.loader.workspace import current_folder, resolve_workspace
 from cerco.errors import UsageError
-from cerco.undo import notices, points, run_recording
+from cerco.undo import notices, outside_refs, points, run_recording
 from cerco.undo.audit import log_action
 from cerco.undo.change import Change, is_git_data, tally
 from cerco.undo.edits import Edits
-from cerco.undo.errors import ConflictError
-from cerco.undo.handles import Changes, Conflicts, one_by_one
+from cerco.undo.errors import ConflictError, OtherBranchError
+from cerco.undo.handles import Changes, Conflicts, one_by_one, relative_path
 from cerco.undo.locking import working_on
 from cerco.undo.remakeable import is_in_git
 from cerco.undo.runs import RunRecord
@@ -74,7 +75,12 @@ def add_run_and_paths(parser: Parser) -> None:
         help="a run from `cerco runs` (default: the last that changed something), "
         "and the paths to keep to",
     )
-    add_workspace(parser)
+    add_workspace_or_work_tree(parser)
+
+
+def add_workspace_or_work_tree(parser: Parser) -> None:
+    meaning = "keep to the runs of this folder (default: those of the whole work tree)"
+    parser.add_argument("--workspace", metavar="DIR", help=meaning)
 
 
 def add_point(parser: Parser, meaning: str) -> None:
@@ -99,72 +105,128 @@ def recovered_host() -> Host:
     return host
 
 
+def workspace_of(arguments: argparse.Namespace, host: Host) -> str:
+    named = "." if arguments.workspace is None else arguments.workspace
+    return resolve_workspace(named, host, Disk())
+
+
 def store_of(arguments: argparse.Namespace, host: Host) -> CheckpointStore:
-    return CheckpointStore(host.state_folder, resolve_workspace(arguments.workspace, host, Disk()))
+    return CheckpointStore(host.state_folder, workspace_of(arguments, host))
+
+
+def stores_of(arguments: argparse.Namespace, host: Host) -> list[CheckpointStore]:
+    """Returns the workspace's store, and without --workspace the rest of the work tree's."""
+    own = store_of(arguments, host)
+    stores = [own] if own.exists() else []
+    if arguments.workspace is None:
+        stores += default_run.stores_of_work_tree(own.workspace, host)
+    return stores
 
 
 def choose(arguments: argparse.Namespace, verb: str) -> ChosenRun:
     """The first word may name a run, by its ID or the end of it, or a point. The rest are paths."""
     host = recovered_host()
-    words = list(arguments.words)
-    named = words.pop(0) if words and _RUN_ID.fullmatch(words[0]) else None
-    store = _store_with(named, host) if named else store_of(arguments, host)
-    if not store.exists():
-        raise _no_runs(store)
+    words, to = list(arguments.words), getattr(arguments, "to", None)
+    if words and _RUN_ID.fullmatch(words[0]):
+        own = _store_with(words[0], host)
+        stores = [own]
+    else:
+        own, stores = store_of(arguments, host), stores_of(arguments, host)
+    if not stores:
+        raise _no_runs(own)
+    history = default_run.history_of(stores)
+
+    named = _run_named(words[0], history) if words else None
+    if named:
+        del words[0]
+    elif to is None and words and verb in _VERBS_FOR_ANY_RUN and _point_named(words[0], history):
+        to = words.pop(0)
+    paths = [absolute(word, (named.store if named else own).workspace) for word in words]
+    if to is not None:
+        return _since_point(to, own, [named] if named else history, paths)
+
+    if named:
+        return _read(named, verb, paths)
+    if verb in _VERBS_FOR_ANY_RUN:
+        for path in paths if stores == [own] else ():
+            relative_path(path, own.workspace)  # it explains a path that is outside
+        last = default_run.for_diff_or_undo(history, own.workspace, verb, paths)
+    else:
+        last = default_run.for_apply_or_discard(history, own.workspace, verb)
+    if last is None:
+        return ChosenRun(stores[0], _NO_RUN, Edits(), paths)
+    _say_if_elsewhere(last, own)
+    return _read(last, verb, paths)
+
+
+def _read(past: PastRun, verb: str, paths: list[str]) -> ChosenRun:
+    store = past.store
     with working_on(store, "read the run's changes"):
-        runs = store.runs()
-        to = getattr(arguments, "to", None)
-        if named is None and words:
-            named = next((run.id for run in runs if run.id.endswith(f"-{words[0]}")), None)
-            if named:
-                del words[0]
-        if named is None and to is None and words and verb in _VERBS_FOR_ANY_RUN:
-            to = words.pop(0) if _point_named(words[0], store, runs) else None
-        paths = [absolute(word, store.workspace) for word in words]
-        if to is not None:
-            return _since_point(to, store, [store.load(named)] if named else runs, paths)
-        run, edits = (store.load(named), None) if named else _default_run(runs, verb, store)
-        if run is None:
-            return ChosenRun(store, _NO_RUN, Edits(), paths)
-        if verb == "discard" and not words and run_recording.drop_unread(store, run):
+        run = store.load(past.run.id)  # it may have ended meanwhile
+        if verb == "discard" and not paths and run_recording.drop_unread(store, run):
             log_action(store, "discard", run.id)
             return ChosenRun(store, run, Edits(), [])
-        if verb == "undo" and run.kind == "review":
-            edits = store.objects.edits(run.applied)
-        elif edits is None:
-            edits = run_recording.edits_so_far(store, run)
+        edits = default_run.edits_for(verb, store, run)
         if run.state == "running":
             run_recording.retain_objects(store, run, edits)
     return ChosenRun(store, run, edits, paths)
 
 
-def _point_named(
-    word: str, store: CheckpointStore, runs: list[RunRecord]
-) -> tuple[RunRecord, points.Point] | None:
+def _say_if_elsewhere(past: PastRun, own: CheckpointStore) -> None:
+    if past.store.workspace != own.workspace:
+        say(f"the run {past.run.id} was in {printable(past.store.workspace)}")
+
+
+def say_what_else_waits(chosen: ChosenRun, verb: str) -> None:
+    folder = chosen.store.workspace
+    stores = [chosen.store, *default_run.stores_of_work_tree(folder, Host.current())]
+    history = [PastRun(store, run) for store in stores for run in store.runs()]
+    for line in default_run.waiting_reviews(history, folder, verb, but=chosen.run.id):
+        say(line)
+
+
+def say_what_moved_outside(chosen: ChosenRun) -> bool:
+    """Names git's references that no undo can put back. Returns whether there are any."""
+    lines = outside_refs.ways_back(chosen.store, chosen.run, current_folder())
+    for line in lines:
+        say(line)
+    return bool(lines)
+
+
+def _run_named(word: str, history: list[PastRun]) -> PastRun | None:
+    return next((each for each in history if f"-{each.run.id}".endswith(f"-{word}")), None)
+
+
+def _point_named(word: str, history: list[PastRun]) -> tuple[PastRun, points.Point] | None:
     if not _POINT_ID.fullmatch(word):
         return None
-    every = ((run, point) for run in runs for point in points.points_of(store, run.id))
+    every = (
+        (each, point) for each in history for point in points.points_of(each.store, each.run.id)
+    )
     return next((pair for pair in every if pair[1].id == word), None)
 
 
 def _since_point(
-    word: str, store: CheckpointStore, runs: list[RunRecord], paths: list[str]
+    word: str, own: CheckpointStore, history: list[PastRun], paths: list[str]
 ) -> ChosenRun:
-    if not (found := _point_named(word.strip().lower(), store, runs)):
+    if not (found := _point_named(word.strip().lower(), history)):
         raise UsageError(
-            f"there is no point {quoted(word)} in {printable(store.workspace)}. Older points are "
+            f"there is no point {quoted(word)} in {printable(own.workspace)}. Older points are "
             "thinned as a run goes on. See `cerco runs` for those that there are."
         )
-    run, point = found
-    now = time.time_ns()
-    # A lock that git held just then would block it for good.
-    edits = Edits(
-        edit
-        for edit in run_recording.edits_since(store, run, point.name)
-        if edit.after or not (is_in_git(edit.path) and edit.path.endswith(b".lock"))
-    )
-    run_recording.retain_objects(store, run, edits)
-    is_original = bool(edits) and run_recording.is_as_safe_as_the_start(store, run, point.name)
+    past, point = found
+    _say_if_elsewhere(past, own)
+    store = past.store
+    with working_on(store, "read the run's changes"):
+        run, now = store.load(past.run.id), time.time_ns()
+        # A lock that git held just then would block it for good.
+        edits = Edits(
+            edit
+            for edit in run_recording.edits_since(store, run, point.name)
+            if edit.after or not (is_in_git(edit.path) and edit.path.endswith(b".lock"))
+        )
+        run_recording.retain_objects(store, run, edits)
+        is_original = bool(edits) and run_recording.is_as_safe_as_the_start(store, run, point.name)
     return ChosenRun(store, run._replace(is_original=is_original, ended=now), edits, paths, point)
 
 
@@ -183,55 +245,11 @@ def _store_with(run_id: str, host: Host) -> CheckpointStore:
     raise UsageError(f"there is no run {quoted(run_id)}. See `cerco runs --all`.")
 
 
-def _default_run(
-    runs: list[RunRecord], verb: str, store: CheckpointStore
-) -> tuple[RunRecord | None, Edits | None]:
-    """Returns the last run that changed something, and its edits if they had to be read."""
-    live = [run for run in runs if (run.kind, run.state) == ("checkpoint", "running")]
-    ended = next((run for run in runs if run not in live and not run.has_changed_nothing), None)
-    if ended and not ended.source:
-        # A sandbox that began before that run may have gone on after it.
-        runs = [
-            *(run for run in live if run_recording.has_worked_since(store, run, ended.ended)),
-            *runs,
-        ]
-    for last in runs:
-        source = next((run for run in runs if run.id == last.source), None)
-        if source and source.state == "running" and source.kind == "checkpoint":
-            if edits := run_recording.edits_so_far(store, source):
-                return source, edits
-            break
-        if last.state == "running" and last.kind == "checkpoint":
-            if edits := run_recording.edits_so_far(store, last):
-                _refuse_to_guess(runs, last, verb)
-                return last, edits
-        elif (
-            last.state == "running"
-            or not last.has_changed_nothing
-            or (last.kind == "review" and verb not in _VERBS_FOR_ANY_RUN)
-        ):
-            break
-    else:
-        return (runs[0] if runs else None), None
-    review = next((run for run in runs if run.id == last.review), None)
-    if review and (verb not in _VERBS_FOR_ANY_RUN or (verb == "diff" and review.is_waiting)):
-        return review, None
-    _refuse_to_guess(runs, last, verb)
-    return last, None
-
-
-def _refuse_to_guess(runs: list[RunRecord], last: RunRecord, verb: str) -> None:
-    older = next((run for run in runs if run.kind == "review" and run.is_waiting), None)
-    if older and verb not in _VERBS_FOR_ANY_RUN and last.kind != "review":
-        raise UsageError(
-            f"the last run, {last.id}, was not under --review, but an earlier review waits. "
-            f"To see it: cerco diff {older.id}. To {verb} it: cerco {verb} {older.id}"
-        )
-
-
 def _no_runs(store: CheckpointStore) -> UsageError:
-    above = (CheckpointStore(store.state_folder, folder) for folder in ancestors(store.workspace))
-    other = next((each.workspace for each in above if each.exists()), None)
+    above = [CheckpointStore(store.state_folder, folder) for folder in ancestors(store.workspace)]
+    every = every_store(store.state_folder, skips_unreadable=True)
+    below = [each for each in every if is_within(each.workspace, store.workspace)]
+    other = next((each.workspace for each in (*above, *below) if each.exists()), None)
     advice = "Each is, unless --no-checkpoint or the policy says otherwise."
     if Host.current().is_sandboxed:
         advice = "A sandbox cannot reach its own checkpoints, so run this outside."
@@ -264,6 +282,10 @@ def apply_or_undo(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
     act = chosen.changes.apply if verb == "apply" else chosen.changes.undo
     try:
         made = act(*chosen.paths, conflicts=conflicts)
+    except OtherBranchError as error:
+        say(str(error))
+        say("to leave git's data as it is and change only the files: --skip-conflicts")
+        return CONFLICT
     except ConflictError as error:
         say(str(error))
         say("to leave those and do the rest: --skip-conflicts. To overwrite them: --force")
@@ -275,6 +297,9 @@ def apply_or_undo(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
     if verb == "undo" and not chosen.paths:
         for line in notices.beyond_undoing(chosen.run):
             say(line)
+        if say_what_moved_outside(chosen) and not made:
+            printing.line(f"No file to undo {chosen.where}. For earlier runs, see `cerco runs`.")
+            return CONFLICT
     if not made:
         printing.line(f"Nothing to {verb} {chosen.where}.")
         return 0
@@ -283,28 +308,34 @@ def apply_or_undo(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
     else:
         what = f"Went back to {chosen.point.id}" if chosen.point else f"Undid {chosen.run.id}"
         done = f"{what}: {_name_what_went(made, chosen)}"
-    undo = f"cerco undo {made.run}" if chosen.run.state == "running" else "cerco undo"
+    is_the_default = chosen.run.state != "running" and chosen.store.workspace == current_folder()
+    undo = "cerco undo" if is_the_default else f"cerco undo {made.run}"
     printing.line(f"{done}. To take that back: {undo}")
     return 0
 
 
 def _name_what_went(made: Changes, chosen: ChosenRun) -> str:
     """Lists what an undo took back, as it may have been the person's work. Returns the counts."""
-    names, count = [], 0
+    overwritten: list[str] = []
+    restored: list[str] = []
 
     def noting(change: Change) -> Change:
-        nonlocal count
-        if change.status != "added" and change.kind != "folder" and not is_git_data(change):
-            count += 1
-            if count <= _MOST_REMARKS:
-                names.append(printable(change.path))
+        if change.kind != "folder" and not is_git_data(change):
+            (restored if change.status == "added" else overwritten).append(change.path)
         return change
 
-    counts = tally(map(noting, one_by_one(made)), ("restored", "reverted", "removed"))
-    if count > len(names):
-        names.append(f"and {count - len(names):,} more: cerco diff --stat {made.run}")
-    if names and chosen.run.kind == "checkpoint" and not chosen.paths:
-        heading = "taken back, with any edits of yours to them in that time:"
+    def say_list(heading: str, paths: list[str]) -> None:
+        names = [printable(path) for path in paths[:_MOST_REMARKS]]
+        if len(paths) > len(names):
+            names.append(f"and {len(paths) - len(names):,} more: cerco diff --stat {made.run}")
         say("\n  ".join([heading, *names]))
+
+    counts = tally(map(noting, one_by_one(made)), ("restored", "reverted", "removed"))
+    if chosen.run.kind != "checkpoint" or chosen.paths:
+        return counts
+    if restored and chosen.point:
+        say_list("brought back, even if it was you who deleted them since:", restored)
+    if overwritten:
+        say_list("taken back, with any edits of yours to them in that time:", overwritten)
         say(f"to get one again: cerco undo {made.run} PATH")
     return counts

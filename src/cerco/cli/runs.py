@@ -1,10 +1,10 @@
-"""List this workspace's runs, newest first, with their restore points; or prune them."""
+"""List this work tree's runs, newest first, with their restore points; or prune them."""
 
 import argparse
 from collections.abc import Iterator
 
 from cerco.cli import past_runs, printing
-from cerco.cli.parser import Parser, add_workspace
+from cerco.cli.parser import Parser
 from cerco.core.host import fs
 from cerco.core.host.paths import as_written
 from cerco.core.policy.limits import shown_size
@@ -17,7 +17,7 @@ from cerco.undo.store import CheckpointStore, every_store
 
 
 def configure(parser: Parser) -> None:
-    add_workspace(parser)
+    past_runs.add_workspace_or_work_tree(parser)
     parser.add_argument("--all", action="store_true", help="those of every workspace")
     parser.add_argument("--json", action="store_true", help="print them as a JSON list")
     parser.add_argument("--prune", action="store_true", help="first free the space that can be")
@@ -30,9 +30,12 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.keep is not None and (arguments.keep < 0 or not arguments.prune):
         raise UsageError("--keep takes a number from 0 up, and goes with --prune.")
     host = past_runs.recovered_host()
-    stores = (
-        every_store(host.state_folder) if arguments.all else [past_runs.store_of(arguments, host)]
-    )
+    if arguments.all:
+        stores = every_store(host.state_folder)
+    elif arguments.prune:
+        stores = [past_runs.store_of(arguments, host)]  # it deletes, so it keeps to one folder
+    else:
+        stores = past_runs.stores_of(arguments, host)
     found = []
     for store in filter(CheckpointStore.exists, stores):
         if arguments.prune:
@@ -42,7 +45,10 @@ def execute(arguments: argparse.Namespace) -> int:
         if runs := store.runs():
             found.append((store, runs))
     if arguments.json:
-        printing.as_json([_as_data(run, store) for store, runs in found for run in runs])
+        every = [(run, store) for store, runs in found for run in runs]
+        if not arguments.all:
+            every.sort(key=lambda pair: pair[0].ended or pair[0].started, reverse=True)
+        printing.as_json([_as_data(run, store) for run, store in every])
         return 0
     for store, runs in found:
         printing.line(f"{as_written(store.workspace)} ({shown_size(size_of(store))} stored)")
@@ -81,6 +87,8 @@ def _status(run: RunRecord) -> str:
     if run.kind == "review" and not run.paths and (run.applied or run.discarded):
         return "applied" if run.applied else "discarded"
     count = f"{run.paths:,} {'waiting' if run.is_waiting else 'changed'}"
+    if run.moved_refs:
+        count += ", git's references moved"
     return f"{count}, cut short" if run.state == "interrupted" else count
 
 

@@ -10,6 +10,7 @@ from cerco.core.host.text import printable
 from cerco.errors import ChangesError
 from cerco.undo import holding, journal
 from cerco.undo.audit import log_action
+from cerco.undo.branches import heads_of
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, folders_above, in_order, is_folder, is_same
 from cerco.undo.errors import shown
@@ -38,6 +39,7 @@ def install(store: CheckpointStore, action: Action) -> tuple[RunRecord, EditPlan
             edits=store.objects.put_edits(plan.edits),
             paths=len(plan.edits),
             vouched=tuple(sorted({*action.origin.vouched, *plan.vouched})),
+            heads=heads_of(store.workspace, plan.edits, record.started),
         )
         if record.review:
             plan = _carry_out_for_review(store, action, record, plan)

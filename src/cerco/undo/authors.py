@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cerco.undo.boundary import Boundary
+from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, folders_above
 from cerco.undo.idle import OPEN_ENDED, idle_periods
 from cerco.undo.repositories import Repositories
@@ -65,6 +66,24 @@ def find_persons_changes(
             elif git_folder is None or not path.endswith(b"/index"):  # `git status` rewrites that
                 paths.add(path)
     return PersonsChanges(frozenset(paths), frozenset(repositories))
+
+
+def without_persons_changes(store: CheckpointStore, run: RunRecord, edits: Edits) -> Edits:
+    """Returns the edits that may be the run's own work."""
+    periods = idle_periods(store, run.id)
+    if not periods:
+        return edits
+    if not run.command and len(periods) == 1 and periods[0][1] == OPEN_ENDED:
+        return Edits()  # the sandbox has run nothing, so even a deletion is not its work
+    yours = find_persons_changes(store, run, edits)
+    holding = {
+        folder for path in yours.paths | yours.repositories for folder in folders_above(path)
+    }
+    return Edits(
+        edit
+        for edit in edits
+        if not yours.covers(edit.path) and not (edit.makes_folder and edit.path in holding)
+    )
 
 
 def _quiet_periods(store: CheckpointStore, run: RunRecord) -> list[tuple[int, int]]:

@@ -6,7 +6,7 @@ import errno
 import os
 from collections.abc import Sequence
 
-from cerco.core.host.text import printable
+from cerco.core.host.text import printable, shell_word
 from cerco.errors import ChangesError
 
 VANISHED = "the run may have moved or removed something that is not in the checkpoint"
@@ -36,6 +36,24 @@ class ConflictError(ChangesError):
         if self._may_be_left_out:
             reason = f"{VANISHED}, and these may be its only copy, or were edited since"
         return "\n  ".join([f"nothing was changed, because {reason}:", *names])
+
+
+class OtherBranchError(ConflictError):
+    """The changes include git's index, and another branch has been checked out since."""
+
+    def __init__(self, paths: Sequence[str], git_folder: str, head: str) -> None:
+        super().__init__(paths)
+        self.args = (paths, git_folder, head)
+        self._git_folder, self._head = git_folder, head
+
+    def __str__(self) -> str:
+        branch = self._head.removeprefix("refs/heads/")
+        option = "--detach " if branch == self._head else "-- " if branch.startswith("-") else ""
+        place = "" if self._git_folder == ".git" else f" in {printable(self._git_folder)}"
+        return (
+            f"nothing was changed, because the run was on {printable(branch)}{place}, which is no "
+            f"longer checked out. Switch back first: git switch {option}{shell_word(branch)}"
+        )
 
 
 def shown(path: bytes) -> str:

@@ -32,17 +32,17 @@ _FIRST_ENTRY = 12
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")  # extensions that only make git quicker
 
 
-def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
+def staged_by(
+    entry: Entry | None, objects: Objects, git_folders: Iterable[str] = ()
+) -> bytes | None:
+    """The shared part of a split index is looked for in the `git_folders`."""
     if entry is None or not is_file(entry) or entry.size > LARGEST_INDEX:
         return None
-    return staged_in(b"".join(objects.chunks(entry)))
+    return staged_in(b"".join(objects.chunks(entry)), git_folders)
 
 
 def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, objects: Objects) -> bool:
-    """Tells whether two indexes differ only by Cerco's marks.
-
-    Marking a split index renames its shared part, which `staged_by` takes for a change.
-    """
+    """Tells whether two indexes differ only by Cerco's marks."""
     if old is None or new is None or max(old.size, new.size) > LARGEST_INDEX:
         return False
     contents = (b"".join(objects.chunks(each)) for each in (old, new))
@@ -53,17 +53,32 @@ def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, object
     )
 
 
-def staged_in(data: bytes) -> bytes | None:
+def staged_in(data: bytes, git_folders: Iterable[str] = ()) -> bytes | None:
     """Returns a digest of what this index stages, or None if it cannot be read."""
     for hash_length in _possible_hash_lengths(data):
         with contextlib.suppress(ValueError, IndexError):
             staged, end = bytearray(), _FIRST_ENTRY
             for name, start, end in index_entries(data, hash_length):
                 staged += index_marks.staged_part(data[start:end], hash_length) + name + b"\0"
-            for signature, content in _extensions(data, end, hash_length).items():
+            extensions = _extensions(data, end, hash_length)
+            # A refresh moves entries between the two parts of a split index, so they are joined.
+            if b"link" in extensions and (joined := _staged_by_both_parts(data, git_folders)):
+                staged = bytearray(joined)
+                del extensions[b"link"]
+            for signature, content in extensions.items():
                 if signature not in _CACHES:
                     staged += signature + digest_of(content)
             return digest_of(bytes(staged))
+    return None
+
+
+def _staged_by_both_parts(data: bytes, git_folders: Iterable[str]) -> bytes | None:
+    for folder in git_folders:
+        if entries := index_marks.entries_of(folder, data):
+            return b"".join(
+                index_marks.staged_part(bytes(entry), len(entry.blob)) + entry.name + b"\0"
+                for entry in sorted(entries, key=lambda entry: entry.name)
+            )
     return None
 
 

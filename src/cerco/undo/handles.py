@@ -121,12 +121,14 @@ class Changes:
             )
         store = self._store.another()
         with working_on(store, f"{kind} the changes"):
-            record, plan = install(store, self._action(store, kind, paths, conflicts))
+            action = self._action(store, kind, paths, conflicts)
+            record, plan = install(store, action)
+            warnings = _on_discarded(store, action.run, plan.edits) if kind == "apply" else []
         if sys.platform == "linux":
             for edit in plan.edits:
                 if edit.path.endswith(b"/index"):
                     stop_skipping_in(f"{store.workspace}/{os.fsdecode(folder_of(edit.path))}")
-        return Changes(store, record, plan.edits, remarks(plan))
+        return Changes(store, record, plan.edits, [*warnings, *remarks(plan)])
 
     def _action(
         self,
@@ -176,6 +178,15 @@ class Changes:
 
     def _relative(self, paths: Sequence[Path]) -> list[bytes]:
         return [relative_path(path, self._store.workspace) for path in paths]
+
+
+def _on_discarded(store: CheckpointStore, review: RunRecord, applied: Edits) -> list[str]:
+    from cerco.undo.discarded import left_in_git
+
+    # A held edit counts as discarded too, but stays in the review and has its own remark.
+    remaining = store.objects.edits(review.edits)
+    dropped = [e for e in store.objects.edits(review.discarded) if not remaining.at(e.path)]
+    return left_in_git(store, dropped, applied, f"cerco undo {review.id}")
 
 
 def one_by_one(changes: Changes) -> Iterator["Change"]:

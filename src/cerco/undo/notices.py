@@ -34,10 +34,13 @@ def in_full(run: RunRecord, perimeter: Perimeter, left_out: Mapping[bytes, Entry
             lines.append(f"not in the checkpoint, as the policy hides them: {listed(hidden)}")
         if closed := _those(left_out, LEFT_OUT):
             lines.append(f"not in the checkpoint, as they cannot be read: {listed(closed)}")
+    # A review of a subfolder gets the repository's git data read-only.
+    has_read_only_git = run.kind == "review" and not fs.path.lexists(f"{perimeter.workspace}/.git")
     outside = [
         perimeter.short(rule.path)
         for rule in perimeter.rules
         if rule.level == "write" and not is_within(rule.path, perimeter.workspace)
+        if not (has_read_only_git and rule.name == "git")
     ]
     fate = "take effect at once" if run.kind == "review" else "cannot be undone"
     return lines + ([f"writes outside the workspace {fate}: {listed(outside)}"] if outside else [])

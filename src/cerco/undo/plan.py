@@ -12,10 +12,11 @@ from cerco.core.host.text import quoted
 from cerco.errors import ChangesError, UsageError
 from cerco.undo.authors import PersonsChanges
 from cerco.undo.boundary import Boundary
+from cerco.undo.branches import switched_since
 from cerco.undo.cursor import TreeCursor
 from cerco.undo.edits import Edits
 from cerco.undo.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
-from cerco.undo.errors import ConflictError, shown
+from cerco.undo.errors import ConflictError, OtherBranchError, shown
 from cerco.undo.objects import Objects
 from cerco.undo.planner import EditPlan, Planner
 from cerco.undo.progress import ProgressBar
@@ -90,6 +91,7 @@ class _Planning:
     def run(self) -> EditPlan:
         run, origin = self._action.run, self._action.origin
         kept = self._leave_persons_changes()
+        self._require_the_same_branch()
         recorded = self._wanted
         in_use = self._planner.repositories_in_use(
             recorded, origin.whole, self._git, run.known_until
@@ -114,12 +116,24 @@ class _Planning:
         """Drops their edits, and returns their paths. A `git status` counts as no change."""
         yours, edits = self._action.yours, self._wanted
         kept = {edit.path for edit in edits if yours.covers(edit.path)} if any(yours) else set()
+        planner, git, objects = self._planner, self._git, self._store.objects
         self._wanted = Edits(
-            self._planner.past_a_refresh(edit, self._git, self._store.objects)
+            planner.past_a_round_trip(planner.past_a_refresh(edit, git, objects), git, objects)
             for edit in edits
             if edit.path not in kept
         )
         return kept
+
+    def _require_the_same_branch(self) -> None:
+        """Overwriting cannot settle a conflict that comes from a switch of branch."""
+        if self._action.conflicts == "skip":
+            return  # a git folder with a conflict is then left whole
+        for folder, head in switched_since(self._store.workspace, self._action.run).items():
+            if not self._wanted.at(folder + b"/index"):
+                continue
+            in_folder = (edit for edit in self._wanted if edit.path.startswith(folder + b"/"))
+            if edited := [os.fsdecode(e.path) for e in in_folder if self._planner.is_edited(e)]:
+                raise OtherBranchError(edited, os.fsdecode(folder), head)
 
     def _spare_objects(self, in_use: set[bytes]) -> set[bytes]:
         """Leaves git's objects in the repositories that are in use, and returns their paths."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cerco.core.host import fs
 from cerco.undo import budget
 from cerco.undo.boundary import Boundary
+from cerco.undo.branches import is_round_trip
 from cerco.undo.edits import Edits
 from cerco.undo.entries import (
     LEFT_OUT,
@@ -35,6 +36,7 @@ from cerco.undo.repositories import Repositories, loses_an_object
 from cerco.undo.runs import RunRecord
 
 _MOST_REMEMBERED = 10_000
+_LARGEST_LOG = 64 << 20
 
 
 class EditPlan(NamedTuple):
@@ -114,16 +116,31 @@ class Planner:
             return edit
         # This version may be replaced, so it is kept.
         now, status = Reader(self._reader.cursor, objects, lambda size: None).observe(path)
-        if status is None or (staged := staged_by(edit.before, objects)) is None:
+        folder = f"{self._boundary.workspace}/{os.fsdecode(folder_of(path))}"
+        if status is None or (staged := staged_by(edit.before, objects, [folder])) is None:
             return edit
         self._seen[path] = now, stable_stamp(status)
-        present, wanted = staged_by(now, objects), staged_by(edit.after, objects)
-        folder = f"{self._boundary.workspace}/{os.fsdecode(folder_of(path))}"
+        present, wanted = (staged_by(side, objects, [folder]) for side in (now, edit.after))
         if present == staged or (present and is_only_marked(folder, edit.before, now, objects)):
             return edit._replace(before=now)
         if wanted is not None and wanted in (present, staged):
             self._refreshes.add(path)
         return edit
+
+    def past_a_round_trip(self, edit: Edit, git: Repositories, objects: Objects) -> Edit:
+        """Adjusts an edit of HEAD's reflog, so that a switch away and back is no conflict."""
+        path, before = edit.path, edit.before
+        if not path.endswith(b"/logs/HEAD") or edit.is_contested or git.git_folder_of(path) is None:
+            return edit
+        if not (before and is_file(before)) or not self.is_edited(edit):
+            return edit
+        now, status = Reader(self._reader.cursor, objects, lambda size: None).observe(path)
+        if not (now and status and is_file(now)) or not before.size < now.size <= _LARGEST_LOG:
+            return edit
+        if not is_round_trip(*(b"".join(objects.chunks(side)) for side in (before, now))):
+            return edit
+        self._seen[path] = now, stable_stamp(status)
+        return edit._replace(before=now)
 
     def repositories_in_use(
         self, wanted: Sequence[Edit], whole: Sequence[Edit], git: Repositories, since: int

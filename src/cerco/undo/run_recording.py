@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
+from cerco.core.host import fs
 from cerco.core.host.files import remove_tree
 from cerco.undo import markers, points
 from cerco.undo.boundary import Boundary
@@ -15,6 +16,8 @@ from cerco.undo.entries import (
     TOO_LARGE,
     Edit,
     Entry,
+    basename,
+    folder_of,
     in_order,
     is_same,
     name_of_tree,
@@ -77,6 +80,8 @@ def edits_so_far(store: CheckpointStore, run: RunRecord) -> Edits:
         edits = _read_overlay_somehow(store, run)
     else:
         edits = edits_since(store, run, run.tree)
+    if run.state == "running" and only_refresh_indexes(store, run, edits):
+        return Edits()
     return waiting(store, run, edits)
 
 
@@ -171,8 +176,11 @@ def conclude(
         run, edits = _compare_with_the_start(store, run, busy_since or run.started)
         if ended is not None:
             edits = _contest_later_than(ended + GRACE, edits, store)
-    if _only_refresh_indexes(edits, store):
-        edits = Edits(())
+    if only_refresh_indexes(store, run, edits):
+        edits = Edits()
+    run = _with_state_of_git(
+        store, run, edits, run.started if run.kind == "review" else ended or now
+    )
     run = run._replace(
         state="finished" if ended is None else "interrupted",
         ended=ended or now,
@@ -186,14 +194,49 @@ def conclude(
     return run
 
 
-def _only_refresh_indexes(edits: Edits, store: CheckpointStore) -> bool:
-    """As `git status` does. Such a run must not become the one that a plain undo or apply takes."""
-    if not edits or not all(e.path.endswith(b"/index") and is_in_git(e.path) for e in edits):
+def _with_state_of_git(
+    store: CheckpointStore, run: RunRecord, edits: Edits, until: int
+) -> RunRecord:
+    """Notes what an apply or undo must know about git, and cannot tell from the edits."""
+    if any(edit.path.endswith(b"/index") for edit in edits):
+        from cerco.undo.branches import heads_of
+
+        run = run._replace(heads=heads_of(store.workspace, edits, until))
+    if fs.path.exists(store.log(run.id, "refs")):
+        from cerco.undo.outside_refs import with_moves
+
+        run = with_moves(store, run)
+    return run
+
+
+def only_refresh_indexes(store: CheckpointStore, run: RunRecord, edits: Edits) -> bool:
+    """Whether the edits are only those of a `git status`, which count as no change."""
+    if not edits or not all(_is_index(e) or _is_shared_index(e, edits) for e in edits):
         return False
     from cerco.undo.git_index import staged_by
 
-    sides = ([staged_by(each, store.objects) for each in (e.before, e.after)] for e in edits)
-    return all(before is not None and before == after for before, after in sides)
+    tops = [store.workspace]
+    if run.kind == "review":
+        from cerco.undo.review_start import upper_of
+
+        tops.append(upper_of(store, run))  # a new shared part is only there
+    for edit in filter(_is_index, edits):
+        folders = [f"{top}/{os.fsdecode(folder_of(edit.path))}" for top in tops]
+        before = staged_by(edit.before, store.objects, folders)
+        if before is None or before != staged_by(edit.after, store.objects, folders):
+            return False
+    return True
+
+
+def _is_index(edit: Edit) -> bool:
+    return edit.path.endswith(b"/index") and is_in_git(edit.path)
+
+
+def _is_shared_index(edit: Edit, edits: Edits) -> bool:
+    """As it writes a split index, git may add a shared part and remove old ones. It edits none."""
+    is_shared = basename(edit.path).startswith(b"sharedindex.") and len(edit.sides) == 1
+    index = edits.at(folder_of(edit.path) + b"/index") if is_shared else None
+    return index is not None and _is_index(index)
 
 
 def _compare_with_the_start(

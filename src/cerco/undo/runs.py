@@ -48,11 +48,17 @@ class RunRecord(NamedTuple):
     unrecorded: tuple[str, ...] = ()
     # Whether the versions that the host would run as it began were noted. Not in earlier formats.
     notes_judged: bool = False
+    # For each index that it changed without its HEAD: the git folder, a NUL, and what HEAD named.
+    heads: tuple[str, ...] = ()
+    # If git's data lies outside the workspace: the work tree's git folder and the shared one, and
+    # the fields of each `outside_refs.Move`, joined by NULs.
+    outside_git: tuple[str, ...] = ()
+    moved_refs: tuple[str, ...] = ()
 
     @property
     def has_changed_nothing(self) -> bool:
         """This means something only once the run has ended."""
-        return not (self.edits or self.applied or self.discarded)
+        return not (self.edits or self.applied or self.discarded or self.moved_refs)
 
     @property
     def is_empty(self) -> bool:

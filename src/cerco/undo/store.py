@@ -2,7 +2,8 @@
 
 store.json      the format's version, and the workspace
 runs/           a record for each run
-logs/           a run's restore points, and the periods in which it had no process
+logs/           a run's restore points, the periods in which it had no process, and git's
+                references at its start if those lie outside the workspace
 packs/, large/  contents, listings and lists of edits
 overlays/       the upper and work folders of reviewed runs that have not ended
 journal/        the apply or undo under way
@@ -43,7 +44,7 @@ RESERVE = "reserve"
 SWEPT = "changes/swept"
 
 _PARTS = ("runs", "logs", "packs", "large", "overlays", "journal", "scratch")
-_LOGS = ("points", "idle")
+_LOGS = ("points", "idle", "refs")
 _SWEEP_SECONDS = 3600
 _SWEEP_SHARE = 0.02  # of the time, at most
 
@@ -174,6 +175,7 @@ class CheckpointStore:
             self.forget(run.id)
         else:
             self.save(run)
+            self.remove(f"logs/{run.id}.refs")
 
     def forget(self, run_id: str) -> None:
         self.remove(f"runs/{run_id}.json")
