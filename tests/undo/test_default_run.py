@@ -51,6 +51,7 @@ def test_undo_passes_over_a_sandbox_with_only_the_persons_edits(project, dev, is
         (project.ws / "src/util.py").unlink()
     project.write("README", "mine")
     project.write("notes/new", "mine")
+    project.git("add", "notes")
     time.sleep(0.05)
     if is_stopped:
         project.cerco("stop", "dev")
@@ -147,6 +148,7 @@ def test_undo_takes_the_newest_run_of_the_work_tree(project):
     assert "+a" in project.cerco("diff", "--workspace", ".").stdout
     assert f"was in {project.ws}/src" in project.cerco("undo").stderr
     assert changed(project) == ["README"]
+    assert "outside the workspace" in project.cerco("undo", "../elsewhere").stderr
 
 
 def test_a_run_above_is_taken_unless_this_folder_has_its_own(project):

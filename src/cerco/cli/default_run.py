@@ -66,7 +66,7 @@ def for_diff_or_undo(
     history: list[PastRun], folder: str, verb: str, paths: Sequence[str]
 ) -> PastRun | None:
     """`folder` is where the person is, and `paths` are absolute."""
-    history = [each for each in history if _holds(each.store, paths)]
+    history = [each for each in history if _holds(each.store, paths)] or history
     last = _last_of(history)
     if last is None:
         return next((each for each in history if each.store.workspace == folder or paths), None)

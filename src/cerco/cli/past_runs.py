@@ -22,7 +22,7 @@ from cerco.undo.audit import log_action
 from cerco.undo.change import Change, is_git_data, tally
 from cerco.undo.edits import Edits
 from cerco.undo.errors import ConflictError, OtherBranchError
-from cerco.undo.handles import Changes, Conflicts, one_by_one, relative_path
+from cerco.undo.handles import Changes, Conflicts, one_by_one
 from cerco.undo.locking import working_on
 from cerco.undo.remakeable import is_in_git
 from cerco.undo.runs import RunRecord
@@ -148,8 +148,6 @@ def choose(arguments: argparse.Namespace, verb: str) -> ChosenRun:
     if named:
         return _read(named, verb, paths)
     if verb in _VERBS_FOR_ANY_RUN:
-        for path in paths if stores == [own] else ():
-            relative_path(path, own.workspace)  # it explains a path that is outside
         last = default_run.for_diff_or_undo(history, own.workspace, verb, paths)
     else:
         last = default_run.for_apply_or_discard(history, own.workspace, verb)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from cerco.undo.boundary import Boundary
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, folders_above
+from cerco.undo.git_index import restaged_by
 from cerco.undo.idle import OPEN_ENDED, idle_periods
 from cerco.undo.repositories import Repositories
 from cerco.undo.runs import GRACE, RunRecord
@@ -79,11 +80,18 @@ def without_persons_changes(store: CheckpointStore, run: RunRecord, edits: Edits
     holding = {
         folder for path in yours.paths | yours.repositories for folder in folders_above(path)
     }
-    return Edits(
-        edit
-        for edit in edits
-        if not yours.covers(edit.path) and not (edit.makes_folder and edit.path in holding)
-    )
+
+    def is_the_persons(edit: Edit) -> bool:
+        if yours.covers(edit.path) or (edit.makes_folder and edit.path in holding):
+            return True
+        if not yours.paths or not (b"/" + edit.path).endswith(b"/.git/index"):
+            return False
+        # The index's times say nothing, so it goes by whose files were staged.
+        top = edit.path.removesuffix(b".git/index")
+        staged = {top + name for name in restaged_by(edit, store)}
+        return bool(staged) and staged <= yours.paths
+
+    return Edits(edit for edit in edits if not is_the_persons(edit))
 
 
 def _quiet_periods(store: CheckpointStore, run: RunRecord) -> list[tuple[int, int]]:

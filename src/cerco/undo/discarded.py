@@ -7,11 +7,10 @@ Cerco does not rewrite them.
 import os
 from collections.abc import Iterable, Sequence
 
-from cerco.core.git import index_marks
 from cerco.core.host.text import shell_word
-from cerco.undo.entries import Edit, folder_of, is_file
+from cerco.undo.entries import Edit
 from cerco.undo.errors import listed
-from cerco.undo.git_index import LARGEST_INDEX, paths_in
+from cerco.undo.git_index import restaged_by
 from cerco.undo.remakeable import is_in_git
 from cerco.undo.store import CheckpointStore
 
@@ -26,7 +25,7 @@ def left_in_git(
         inside = [path for path in files if path.startswith(top)]
         git_folder = os.fsdecode(top) + ".git"
         index = next((edit for edit in edits if edit.path == top + b".git/index"), None)
-        staged = _staged_anew(store, index) if index else set()
+        staged = restaged_by(index, store) if index else set()
         certain = [path for path in inside if path[len(top) :] in staged]
         # Another branch, the stash or an earlier commit may hold what the index does not.
         has_objects = any(e.after and e.path.startswith(top + b".git/objects/") for e in edits)
@@ -56,19 +55,6 @@ def _by_work_tree(edits: Iterable[Edit]) -> dict[bytes, list[Edit]]:
         if (at := (b"/" + edit.path).find(b"/.git/")) >= 0:
             found.setdefault(edit.path[:at], []).append(edit)
     return found
-
-
-def _staged_anew(store: CheckpointStore, index: Edit) -> set[bytes]:
-    sides = [side for side in index.sides if is_file(side) and side.size <= LARGEST_INDEX]
-    contents = [b"".join(store.objects.chunks(side)) for side in sides]
-    if len(contents) == 2:
-        folder = f"{store.workspace}/{os.fsdecode(folder_of(index.path))}"
-        return {
-            name
-            for name, old, new in index_marks.differences(folder, *contents)
-            if not (old and new and (old.blob, old.mode) == (new.blob, new.mode))
-        }
-    return set(paths_in(contents[0]) or ()) if contents and not index.before else set()
 
 
 def _few(paths: list[bytes]) -> str:

@@ -20,7 +20,7 @@ from cerco.core.host.files import open_folder, open_regular
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.undo.blocks import digest_of
 from cerco.undo.edits import Edits
-from cerco.undo.entries import Edit, Entry, is_file
+from cerco.undo.entries import Edit, Entry, folder_of, is_file
 from cerco.undo.objects import Objects
 from cerco.undo.store import CheckpointStore
 
@@ -39,6 +39,20 @@ def staged_by(
     if entry is None or not is_file(entry) or entry.size > LARGEST_INDEX:
         return None
     return staged_in(b"".join(objects.chunks(entry)), git_folders)
+
+
+def restaged_by(edit: Edit, store: CheckpointStore) -> set[bytes]:
+    """Returns the names whose content or mode an edit of an index changes, as far as is legible."""
+    sides = [side for side in edit.sides if is_file(side) and side.size <= LARGEST_INDEX]
+    contents = [b"".join(store.objects.chunks(side)) for side in sides]
+    if len(contents) < 2:
+        return set(paths_in(contents[0]) or ()) if contents and not edit.before else set()
+    folder = f"{store.workspace}/{os.fsdecode(folder_of(edit.path))}"
+    return {
+        name
+        for name, old, new in index_marks.differences(folder, *contents)
+        if not (old and new and (old.blob, old.mode) == (new.blob, new.mode))
+    }
 
 
 def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, objects: Objects) -> bool:
