@@ -34,7 +34,8 @@ class Result(Generic[Output]):
     cpu_time: float = 0
     #: Bytes, of those processes together.
     peak_memory: int = 0
-    #: From `cerco.run` with a checkpoint or a review.
+    #: From `cerco.run` with a checkpoint, a review or a disposable sandbox. If they could not
+    #: be read, using them raises the error.
     changes: "Changes | None" = None
     #: With a `limit_hit` other than "timeout": what was reached, and how to allow more.
     limit_advice: str | None = None

@@ -21,7 +21,7 @@ from cerco.api.starting import start_session
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable, say
 from cerco.core.policy.settings import Source
-from cerco.errors import UsageError
+from cerco.errors import CercoError, UsageError
 
 if TYPE_CHECKING:
     from cerco.core.policy.model import Policy
@@ -181,13 +181,23 @@ def run(
     with _SingleUse(policy, on_request=on_request, **for_sandbox) as box:
         result = Execution(box._session, args, text, for_command).finish()
         if options.get("disposable"):
-            result = replace(result, changes=box.changes())
+            result = replace(result, changes=_changes_of(box))
         late = box._session.close()
     if options.get("checkpoint") or options.get("review"):
-        result = replace(result, changes=box.changes())
+        result = replace(result, changes=_changes_of(box))
     if late:
         result = replace(result, denials=[*result.denials, *late])
     return checked(result, for_command)
+
+
+def _changes_of(box: Sandbox) -> "Changes":
+    """The command has finished, so a failure here must not cost the caller its result."""
+    try:
+        return box.changes()
+    except CercoError as error:
+        from cerco.undo.unreadable import UnreadableChanges
+
+        return UnreadableChanges(box.run_id, error)
 
 
 def _only(options: Mapping[str, object], names: frozenset[str]) -> dict[str, object]:
