@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from cerco.api.session import NOT_OWNER, Session
 from cerco.core.denials import Denial
-from cerco.core.git.checkouts import git_folder_of, shared_data
-from cerco.core.host.disk import Disk
-from cerco.core.host.files import open_folder, read_small
+from cerco.core.host.files import open_folder
 from cerco.core.linux.copying import opened_up
 from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, storage_error
 from cerco.core.policy.disposable import DisposableSpec
@@ -22,8 +20,6 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.undo.handles import Changes
-
-_LARGEST_EXCLUDES = 1 << 20
 
 
 class DisposableSession(Session):
@@ -69,23 +65,20 @@ class DisposableSession(Session):
 
     def changes(self) -> "Changes":
         from cerco.undo.disposable import Folders, read_changes
+        from cerco.undo.git_rules import places_of
 
-        perimeter, own, disk = self.perimeter, self._disposable, Disk()
-        workspace = perimeter.workspace
-        folders = None
-        if own.view.workspace in own.view.layers:
-            git, excludes = git_folder_of(workspace, disk), b""
-            if data := shared_data(workspace, disk) or git:
-                with contextlib.suppress(OSError):
-                    excludes = read_small(f"{data}/info/exclude", _LARGEST_EXCLUDES)
-            upper = own.storage.upper(own.view.workspace)
-            folders = Folders(upper, workspace, perimeter.rules, git, excludes)
+        perimeter, own = self.perimeter, self._disposable
         with self._held_still():
+            assert own.storage.view is not None
+            root, inside, folders = own.storage.view.root, own.view.workspace, None
+            if inside in own.view.layers:
+                places = places_of(perimeter, self._host, root, inside)
+                folders = Folders(own.storage.upper(inside), places, perimeter.rules)
             if not self._spec.has_accounts:
                 return read_changes(self.run_id, folders, opened_up)
             from cerco.core.linux.disposable.accounts import call_as_owner
 
-            return call_as_owner(read_changes, self.run_id, folders, opened_up)
+            return call_as_owner(read_changes, self.run_id, folders, opened_up, fds=(root,))
 
     def fork(self) -> "DisposableSession":
         own = self._disposable
@@ -114,15 +107,25 @@ class DisposableSession(Session):
             raise SandboxError(NOT_OWNER)
         with self._access.lock:
             own = self._disposable
-            own.pause()
+            self._check_running()
+            try:
+                own.pause()
+            except SandboxError:
+                self._check_running()  # it may have ended just now
+                raise
             try:
                 with own.storage.replacer.lock:
-                    if self.is_closed:
-                        raise SandboxClosedError("the sandbox was closed. Start a new one.")
+                    self._check_running()
                     yield
             finally:
                 with contextlib.suppress(SandboxError):
                     own.resume()
+
+    def _check_running(self) -> None:
+        # The session's own `why_ended` may wait for a clean-up that needs the locks held here.
+        reason = "the sandbox was closed" if self.is_closed else self.instance.why_ended()
+        if reason:
+            raise SandboxClosedError(f"{reason.rstrip('.')}. Start a new one.")
 
 
 def _copy_memory_folders(

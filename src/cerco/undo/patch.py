@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
+from cerco.core.git.checkouts import data_of, git_folder_of, read_config
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import ancestors
 from cerco.undo.boundary import Boundary
 from cerco.undo.change import Change
 from cerco.undo.entries import Edit, Entry, has_same_content, is_link
@@ -66,20 +69,32 @@ def _mode(entry: Entry) -> bytes:
     return b"100755" if entry.mode & stat.S_IXUSR else b"100644"
 
 
+def hash_function_of(workspace: str) -> str:
+    """Git applies a binary patch only if it names the blobs as the repository around it does."""
+    disk = Disk()
+    for top in (workspace, *ancestors(workspace)):
+        if folder := git_folder_of(top, disk):
+            settings = read_config(f"{data_of(folder)}/config")
+            formats = [each.value for each in settings if each.name == "extensions.objectformat"]
+            return "sha256" if formats[-1:] == ["sha256"] else "sha1"
+    return "sha1"
+
+
 def patch_of(
     pairs: Iterable[tuple[Edit, Change]], boundary: Boundary, objects: Contents
 ) -> Iterator[bytes]:
+    hash_function = hash_function_of(boundary.workspace)
     for edit, change in pairs:
         if is_in_patch(edit, change, boundary):
-            yield from patch_of_edit(edit, objects)
+            yield from patch_of_edit(edit, objects, hash_function)
 
 
-def patch_of_edit(edit: Edit, objects: Contents) -> Iterator[bytes]:
+def patch_of_edit(edit: Edit, objects: Contents, hash_function: str) -> Iterator[bytes]:
     path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
     if before and after and is_link(before) != is_link(after):
-        yield from _one_file(Edit(path, before, None), objects)
+        yield from _one_file(Edit(path, before, None), objects, hash_function)
         before = None
-    yield from _one_file(Edit(path, before, after), objects)
+    yield from _one_file(Edit(path, before, after), objects, hash_function)
 
 
 def patch_of_rename(old: bytes, new: bytes) -> bytes:
@@ -88,7 +103,7 @@ def patch_of_rename(old: bytes, new: bytes) -> bytes:
     return b"diff --git %s %s\nsimilarity index 100%%\nrename from %s\nrename to %s\n" % names
 
 
-def _one_file(edit: Edit, objects: Contents) -> Iterator[bytes]:
+def _one_file(edit: Edit, objects: Contents, hash_function: str) -> Iterator[bytes]:
     path, before, after, _ = edit
     old_name, new_name = _quote(b"a/" + path), _quote(b"b/" + path)
     yield b"diff --git %s %s\n" % (old_name, new_name)
@@ -104,7 +119,8 @@ def _one_file(edit: Edit, objects: Contents) -> Iterator[bytes]:
         yield b"new file mode %s\n" % _mode(after)
     elif before:
         yield b"deleted file mode %s\n" % _mode(before)
-    yield b"index %s..%s%s\n" % (_blob_id(before, objects), _blob_id(after, objects), same_mode)
+    old_id, new_id = (_blob_id(side, objects, hash_function) for side in (before, after))
+    yield b"index %s..%s%s\n" % (old_id, new_id, same_mode)
     texts = texts_of(edit, objects)
     if texts is None or any(_CONTROL.search(b"".join(lines)) for lines in texts):
         yield b"GIT binary patch\n"
@@ -126,10 +142,11 @@ def _quote(name: bytes) -> bytes:
     return b'"' + b"".join(spelled) + b'"'
 
 
-def _blob_id(entry: Entry | None, objects: Contents) -> bytes:
+def _blob_id(entry: Entry | None, objects: Contents, hash_function: str) -> bytes:
+    state = hashlib.new(hash_function, usedforsecurity=False)
     if entry is None:
-        return b"0" * 40
-    state = hashlib.sha1(b"blob %d\0" % entry.size, usedforsecurity=False)
+        return b"00" * state.digest_size
+    state.update(b"blob %d\0" % entry.size)
     for chunk in objects.chunks(entry):
         state.update(chunk)
     return state.hexdigest().encode()
