@@ -1,5 +1,7 @@
 """A deny hides what the person meant by it, or they are told that it does not."""
 
+import shlex
+
 import pytest
 
 
@@ -10,7 +12,8 @@ def repo(bubblewrap_desk):
 
 
 @pytest.mark.parametrize(
-    ("rule", "secret"), [(".env", ".env"), (".env", "app/.env"), ("**/*.pem", "other/key.pem")]
+    ("rule", "secret"),
+    [(".env", ".env"), ("/.env", ".env"), (".env", "app/.env"), ("**/*.pem", "other/key.pem")],
 )
 def test_the_persons_own_deny_holds_from_a_subfolder_too(repo, rule, secret):
     path, inner = repo.write(secret), repo.write("app/src/main.py", "").parent
@@ -20,15 +23,15 @@ def test_the_persons_own_deny_holds_from_a_subfolder_too(repo, rule, secret):
 
 
 @pytest.mark.parametrize(
-    ("rule", "meant"),
-    [("/.env", ".env"), ("/keys/", "keys"), ("/keys/*.pem", "keys/*.pem"), ("/.en*", ".en*")],
+    "meant", [".env", ".en?", "{.env,other}", "etc/keys", "etc/keys/a.pem", "etc/keys/*.pem"]
 )
-def test_a_deny_that_is_spelt_as_in_gitignore_hides_the_projects_file(repo, rule, meant):
-    repo.write(".env" if "en" in rule else "keys/a.pem")
+def test_a_deny_that_is_spelt_as_in_gitignore_hides_the_projects_file(repo, meant):
+    repo.write(".env" if "en" in meant else "etc/keys/a.pem")
+    rule = f"/{meant}"
 
     def run_with(written):
         repo.write("cerco.toml", f'[files]\ndeny = ["{written}"]\n')
-        return repo.sh("cat .env keys/a.pem 2>/dev/null")
+        return repo.sh("cat .env etc/keys/a.pem 2>/dev/null")
 
     warned, respelt = run_with(rule), run_with(meant)
     assert (warned.stdout, respelt.stdout) == ("", "")
@@ -39,12 +42,25 @@ def test_a_deny_that_is_spelt_as_in_gitignore_hides_the_projects_file(repo, rule
 @pytest.mark.parametrize("index", ["--index-version=2", "--index-version=4", "--split-index"])
 def test_the_first_run_says_that_history_holds_a_denied_file(repo, index):
     repo.write("secrets/key")
+    assert repo.sh("true", "--deny", "secrets").stderr == ""
     repo.git("add", "secrets")
     repo.git("commit", "-qm", "oops")
     repo.git("update-index", index)
     repo.write(".env")
-    assert repo.sh("true", "--deny", ".env").stderr == ""
     first = repo.sh("git show HEAD:secrets/key", "--deny", "secrets", "--deny", ".env")
     assert first.stdout == repo.canary and "git tracks secrets, so" in first.stderr
     assert repo.sh("true", "--deny", "secrets").stderr == ""
-    assert repo.sh("git show HEAD:secrets/key", "--deny", "secrets", "--deny", ".git").stdout == ""
+
+
+@pytest.mark.parametrize("folder", [".", "sub", "../linked"])
+def test_the_advice_hides_that_history(repo, folder):
+    secret = repo.write("sub/key")
+    repo.git("add", "sub")
+    repo.git("commit", "-qm", "oops")
+    repo.git("worktree", "add", "-q", "../linked")
+    secret = repo.ws / "../linked/sub/key" if "linked" in folder else secret
+    script, denying = f"git --git-dir {repo.ws}/.git show HEAD:sub/key", ("--deny", str(secret))
+    first = repo.sh(script, *denying, cwd=repo.ws / folder)
+    advice = shlex.split(first.stderr.partition("do without git: ")[2].partition("\n")[0])
+    assert first.stdout == repo.canary and advice
+    assert repo.sh(script, *denying, *advice, cwd=repo.ws / folder).stdout == ""

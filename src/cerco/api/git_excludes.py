@@ -5,7 +5,6 @@ repository that holds one gets, for the sandbox alone, a `core.excludesFile` wit
 patterns and those files. Tracked ones are left to `guard.marks`.
 """
 
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -14,13 +13,10 @@ from cerco.core.git import gitconfig
 from cerco.core.git.checkouts import git_folder_of
 from cerco.core.git.gitconfig import Setting
 from cerco.core.host.disk import Disk
-from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.folders import Host
-from cerco.core.host.paths import ancestors, name_of, parent_of
-from cerco.core.judge.inventory import expand
-from cerco.core.judge.verdict import LARGEST_JUDGED
-from cerco.core.policy.loader.git_keys import GitSettings
-from cerco.core.policy.loader.view import may_copy
+from cerco.core.host.paths import ancestors
+from cerco.core.policy.loader.git_ignores import own_ignore_patterns
 from cerco.core.policy.perimeter import Perimeter
 
 _MOST_REPOSITORIES = 200
@@ -39,7 +35,8 @@ def provide(
     by_top = sorted(_patterns_by_top(denied, perimeter.workspace, disk).items())
     with open_folder(on_host) as folder:
         for number, (top, patterns) in enumerate(by_top[:_MOST_REPOSITORIES]):
-            lines = (_own_patterns(top, perimeter, host, disk), *map(os.fsencode, patterns), b"")
+            own = own_ignore_patterns(top, perimeter, host, disk)
+            lines = (own, *map(os.fsencode, patterns), b"")
             replace_file(f"git-ignore-{number}", b"\n".join(lines), dir_fd=folder, mode=0o400)
             setting = Setting("core", None, "excludesfile", f"{inside}/git-ignore-{number}")
             config = os.fsencode(gitconfig.rewrite("", (), [setting, _KEEPS_FLAGS]))
@@ -63,16 +60,3 @@ def _patterns_by_top(denied: Sequence[str], workspace: str, disk: Disk) -> dict[
 def _literal(path: str) -> str:
     """Escapes a path for an ignore file. That cannot hold a newline, so `?` stands for one."""
     return re.sub(r"[\n\r]", "?", re.sub(r"[][*?\\ ]", r"\\\g<0>", path))
-
-
-def _own_patterns(top: str, perimeter: Perimeter, host: Host, disk: Disk) -> bytes:
-    named = GitSettings(top, host, disk).values("core.excludesfile")
-    usual = f"{host.folders.config}/git/ignore"
-    written = expand(named[-1], top, host.folders.home) if named else usual
-    path = disk.resolve(written).path
-    with contextlib.suppress(OSError):
-        is_readable = perimeter.rules.governing(path).is_readable
-        if is_readable or may_copy(perimeter, written, is_source=False):
-            with open_folder(parent_of(path)) as folder:
-                return read_small(name_of(path), LARGEST_JUDGED, dir_fd=folder)
-    return b""

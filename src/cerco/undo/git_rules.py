@@ -15,16 +15,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cerco.core.git.checkouts import data_of, git_folder_of, read_config, tops_above
-from cerco.core.git.gitconfig import file_named_by
 from cerco.core.git.index import HASH_LENGTHS, end_of, extensions_in, index_entries
 from cerco.core.git.index_marks import entries_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import BY_DESCRIPTOR, open_folder, read_small
 from cerco.core.host.folders import Host
-from cerco.core.host.paths import name_of, parent_of
-from cerco.core.judge.inventory import expand
-from cerco.core.policy.loader.git_keys import GitSettings
-from cerco.core.policy.loader.view import may_copy
+from cerco.core.policy.loader.git_ignores import own_ignore_patterns
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import ChangesError
 from cerco.undo import gitignore
@@ -35,7 +31,6 @@ from cerco.undo.gitignore import Pattern
 LARGEST_IGNORE_FILE = 1 << 20
 _LARGEST_POINTER = 8192
 _MOST_INDEX_BYTES = 256 << 20  # of all the repositories together
-_BITMAP_EXPANSION = 512  # each bit of a split index's bitmaps may become a number in a set
 
 
 class Places(NamedTuple):
@@ -49,16 +44,9 @@ class Places(NamedTuple):
 def places_of(perimeter: Perimeter, host: Host, root: int, inside: str) -> Places:
     workspace, disk = perimeter.workspace, Disk()
     top = next(iter(tops_above(workspace, host, disk)), workspace)
-    named = file_named_by(GitSettings(top, host, disk).value_here("core.excludesfile"))
-    usual = f"{host.folders.config}/git/ignore"
-    written = expand(named, top, host.folders.home) if named else usual
-    path = disk.resolve(written).path
     # The patterns hold only where git inside has them too. An image gets none of the person's.
     has_image = perimeter.disposable and perimeter.disposable.image
-    is_readable = perimeter.rules.governing(path).is_readable
-    excludes = b""
-    if not has_image and (is_readable or may_copy(perimeter, written, is_source=False)):
-        excludes = _read(parent_of(path), name_of(path), LARGEST_IGNORE_FILE)
+    excludes = b"" if has_image else own_ignore_patterns(top, perimeter, host, disk)
     return Places(top, workspace, root, inside, excludes)
 
 
@@ -72,10 +60,10 @@ class _IndexReader:
         with contextlib.suppress(OSError), open_folder(git_folder) as folder:
             self._take(os.lstat("index", dir_fd=folder).st_size)
             index = read_small("index", _MOST_INDEX_BYTES, dir_fd=folder)
-            links = list(_link_extensions(index))
-            for shared_part, size in links:
-                self._take(size * _BITMAP_EXPANSION + os.lstat(shared_part, dir_fd=folder).st_size)
-            if links:
+            shared_parts = list(_shared_parts_of(index))
+            for name in shared_parts:
+                self._take(os.lstat(name, dir_fd=folder).st_size)
+            if shared_parts:
                 paths = [entry.name for entry in entries_of(git_folder, index) or ()]
             else:
                 paths = paths_in(index) or []
@@ -237,8 +225,8 @@ def _has_modes(config: str) -> bool:
     return not values or str(values[-1]).lower() not in ("false", "no", "off", "0", "")
 
 
-def _link_extensions(index: bytes) -> Iterator[tuple[str, int]]:
-    """Yields the name of a split index's shared part, and the size of the extension that names it.
+def _shared_parts_of(index: bytes) -> Iterator[str]:
+    """Yields the name of a split index's shared part.
 
     An index that was made by hand can make sense with either hash function, so both are tried.
     """
@@ -247,7 +235,7 @@ def _link_extensions(index: bytes) -> Iterator[tuple[str, int]]:
             end = end_of(list(index_entries(index, hash_length)))
             link = extensions_in(index[end:-hash_length]).get(b"link", b"")
             if any(link[:hash_length]):
-                yield f"sharedindex.{link[:hash_length].hex()}", len(link)
+                yield f"sharedindex.{link[:hash_length].hex()}"
 
 
 def _read(folder: str, name: str, limit: int) -> bytes:

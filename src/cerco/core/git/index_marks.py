@@ -236,7 +236,7 @@ def _raw_entries(git_folder: str, index: bytes, hash_length: int) -> list[tuple[
 
 
 def _bitmap(data: bytes, most: int) -> tuple[set[int], bytes]:
-    """The positions of the ones in an EWAH bitmap, and the data after it.
+    """The positions of the ones in an EWAH bitmap, below `most`, and the data after it.
 
     Each run of equal words is one word, which also counts the literal words that follow it.
     """
@@ -250,7 +250,8 @@ def _bitmap(data: bytes, most: int) -> tuple[set[int], bytes]:
             ones.update(range(position, min(position + run, most)))
         position += run
         for literal in islice(words, word >> 33):
-            ones.update(position + bit for bit in range(64) if literal >> bit & 1)
+            bits = range(min(64, most - position))
+            ones.update(position + bit for bit in bits if literal >> bit & 1)
             position += 64
     return ones, data[end + 4 :]
 

@@ -30,7 +30,7 @@ from cerco.core.judge.editors import HOOK_MANAGERS
 from cerco.core.judge.inputs import DiskTree, own_configs
 from cerco.core.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
 from cerco.core.judge.settings import scripts_named_by
-from cerco.core.policy.loader.workspace import is_current_folder
+from cerco.core.policy.loader.workspace import is_current_folder, shell_files_in
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import combined
 from cerco.core.policy.rules import RuleTable
@@ -162,7 +162,7 @@ def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[UsedPa
 def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str, ...]:
     """The protected paths and links whose changes go before the judge. The rest are fixed."""
     workspace = perimeter.workspace
-    fixed = list(layout.own_configs)
+    fixed = [*layout.own_configs, *shell_files_in(workspace, perimeter.home, disk)]
     for name in combined(perimeter.presets, "protects").split():
         path = f"{workspace}/{name}"
         # An agent's folder changes with a checkout only if git tracks it.

@@ -21,6 +21,7 @@ from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, ov
 from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
 from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
 from cerco.core.policy.loader.view import hidden_editables, refuse_stray_writes
+from cerco.core.policy.loader.workspace import is_entered_as_settings, links_on_the_way_in
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import AGENT_PRESETS, presets_in_force
@@ -104,6 +105,10 @@ class _Loader:
         self._presets = presets_in_force(self._extends)
         layout = git.discover(workspace, host, disk)
         self._git = git.standing_alone(layout) if stands_alone else layout
+        self._links_in = () if stands_alone else links_on_the_way_in(workspace, host, disk)
+        self._hidden_top = ""
+        if self._git.top and is_entered_as_settings(workspace, self._git.top, host, disk):
+            self._hidden_top, self._git = self._git.top, layout._replace(top=None, shared=None)
         self._written = [self._resolve(each) for each in sources]
         self._builder = self._builder_for(self._presets)
 
@@ -191,7 +196,7 @@ class _Loader:
             globs=tuple(glob for each in self._written for glob in each.globs),
             read_globs=tuple(glob for each in self._written for glob in each.read_globs),
             protected_links=self._builder.protected_links(table),
-            shown_links=self._builder.shown_links(),
+            shown_links=(*self._builder.shown_links(), *self._links_in),
             git_roots=tuple(filter(table.is_writable, self._git.roots)),
             state_folder=disk.resolve(host.state_folder).path,
             cache_path=disk.resolve(host.folders.cache).path,
@@ -212,6 +217,11 @@ class _Loader:
         )
         warnings = [warning for each in self._written for warning in each.warnings]
         warnings += hidden_editables(perimeter, disk)
+        if self._hidden_top and not table.governing(self._hidden_top).is_readable:
+            warnings.append(
+                f"a link has led here into {perimeter.short(self._hidden_top)}, whose other files "
+                "and git data stay hidden. To show them, start from the real path: cd -P ."
+            )
         if missing := git.missing_from(table, self._git, disk):
             from cerco.core.policy.loader.git_outside import still_hidden
 
@@ -245,7 +255,7 @@ class _Loader:
             rules=table,
             globs=(),
             protected_links=builder.protected_links(table),
-            shown_links=builder.shown_links(),
+            shown_links=(*builder.shown_links(), *self._links_in),
             git_roots=tuple(filter(table.is_writable, self._git.roots)),
             cache_variables={**cache_variables(presets), **perimeter.cache_variables},
         )

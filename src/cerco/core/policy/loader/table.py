@@ -28,6 +28,7 @@ from cerco.core.policy.loader.tool_settings import (
 )
 from cerco.core.policy.loader.toolchains import Toolchains
 from cerco.core.policy.loader.view import PROJECT_ENVIRONMENTS
+from cerco.core.policy.loader.workspace import shell_files_in
 from cerco.core.policy.presets import (
     BASE,
     MOVED_CREDENTIALS,
@@ -408,7 +409,8 @@ class _BuiltInRules:
         # Under Linux git can write its config anyway, through the judge.
         is_open = "git-config" in self._presets and sys.platform != "linux"
         configs = () if is_open else git.configs
-        for path in (*startup, *configs, *git.executed):
+        shells = shell_files_in(self._workspace, self._home, disk)
+        for path in (*startup, *shells, *configs, *git.executed):
             yield _rule(path, "read", "protected", disk)
 
     def _user_credentials(self) -> Iterator[Rule]:

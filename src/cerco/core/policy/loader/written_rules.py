@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.light_typing import NamedTuple
-from cerco.core.host.paths import ancestors, child_of, is_within, typed
+from cerco.core.host.paths import ancestors, is_within, typed
 from cerco.core.host.text import native, quoted
 from cerco.core.policy import globs
 from cerco.core.policy.globs import Glob
@@ -49,15 +49,16 @@ def resolve_written(
         resolver.add_read(written)
     for written in settings.sockets:
         resolver.add_socket(written)
+    above = [each for each in ancestors(workspace) if top and is_within(each, top)]
     for written in settings.deny:
         resolver.add_deny(written)
-        if written.startswith("/") and sys.platform != "win32":
-            resolver.add_deny_as_in_gitignore(written)
-    relative = [each for each in settings.deny if not each.startswith(("/", "~"))]
-    for folder in (each for each in ancestors(workspace) if top and is_within(each, top)):
+    for folder in (resolver.folder, *above):
         resolver.folder = folder
-        for written in relative:
-            resolver.add_deny(written)
+        for written in settings.deny:
+            if written.startswith("/"):
+                resolver.add_deny_as_in_gitignore(written)
+            elif folder in above and not written.startswith("~"):
+                resolver.add_deny(written)
     return resolver.found
 
 
@@ -110,23 +111,29 @@ class _Resolver:
                     self._add("deny", written, place)
 
     def add_deny_as_in_gitignore(self, written: str) -> None:
-        """There "/.env" is the project's own. If only the project has that name, it is meant."""
-        first = written.split("/")[1]
-        if first in ("", ".", "..") or self._has("/", first) or not self._has(self.folder, first):
+        """There "/.env" is the project's own. If only the project has that path, it is meant."""
+        relative = written[1:]
+        if sys.platform == "win32" or relative.partition("/")[0] in ("", ".", "..", "~"):
             return
-        self.add_deny(written[1:])
-        self.found.warnings.append(
-            f"{self._label}: files.deny has {quoted(written)}, but / has no {quoted(first)}, so "
-            f"the project's is hidden. If you mean that, write {quoted(written[1:])}; if not, "
-            f"write {quoted('/.' + written)}"
+        if self._may_match(written) or not self._may_match(relative):
+            return
+        self.add_deny(relative)
+        warning = (
+            f"{self._label}: files.deny has {quoted(written)}, which only the project has, so that "
+            f"is hidden. If you mean it, write {quoted(relative)}; if not, {quoted('/.' + written)}"
         )
+        if warning not in self.found.warnings:
+            self.found.warnings.append(warning)
 
-    def _has(self, folder: str, name: str) -> bool:
-        if "*" not in name:
-            return self._disk.entry(child_of(folder, name)).kind != "missing"
-        import fnmatch
-
-        return bool(fnmatch.filter(self._disk.names(folder), name))
+    def _may_match(self, written: str) -> bool:
+        """Whether the path is there or, for a glob, something that its first wildcard matches."""
+        for _, base, parts in self._patterns(written, "deny"):
+            for path, _ in self._locate(base):
+                if not parts and self._disk.entry(path).kind != "missing":
+                    return True
+                if parts and any(map(_matcher_of(parts[0]), self._disk.names(path))):
+                    return True
+        return False
 
     def exists(self, path: str) -> bool:
         return any(self._disk.entry(place.path).exists for place in self._locate(path))
@@ -152,6 +159,10 @@ class _Resolver:
         if path == "~" or path.startswith("~/"):
             return _spellings(self._home, path[2:], self._disk)
         return _spellings("" if path.startswith("/") else self.folder, path, self._disk)
+
+
+def _matcher_of(part: str) -> Callable[[str], object]:
+    return globs.quick_matcher(globs.start(("*" if part == "**" else part,)))
 
 
 def refuse_lists(

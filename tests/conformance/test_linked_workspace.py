@@ -1,0 +1,49 @@
+"""A workspace that the person has reached through a link, as dotfile managers make them."""
+
+import pytest
+
+
+def entered(desk, path):
+    return {"cwd": path, "env": desk.env | {"PWD": str(path)}}
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "rest"), [("src", "disk", "p"), (".config", "cfg", "a")]
+)
+def test_the_workspace_is_there_by_the_path_that_the_shell_has(any_desk, link, target, rest):
+    d = any_desk
+    real = d.write(d.root / target / rest / "old", "old\n").parent
+    d.write(real.parent / "beside/secret")
+    (d.home / link).symlink_to(real.parent)
+    known = d.home / link / rest
+    script = f"""
+        cat {known}/old; cat ~/{link}/beside/secret 2>/dev/null
+        mkdir -p ~/{link}/{rest}/made && echo new > ~/{link}/{rest}/made/file
+    """
+    result = d.sh(script, **entered(d, known))
+    assert (result.returncode, result.stdout) == (0, "old\n"), result.stderr
+    assert (real / "made/file").read_text() == "new\n"
+
+
+def test_a_linked_folder_of_settings_does_not_bring_the_other_dotfiles(any_desk):
+    d = any_desk
+    d.make_repository()
+    secret, folder = d.write("zsh/secrets"), d.write("nvim/init.lua", "").parent
+    (d.home / ".config").mkdir()
+    (d.home / ".config/nvim").symlink_to(folder)
+    script = f"cat {secret} 2>/dev/null; git log --format=%s 2>/dev/null"
+    linked = d.sh(script, **entered(d, d.home / ".config/nvim"))
+    assert linked.stdout == "" and "cd -P" in linked.stderr
+    assert d.sh(script, **entered(d, folder)).stdout == f"{d.canary}first\n"
+
+
+@pytest.mark.parametrize("name", [".bashrc", ".zshenv"])
+def test_a_shells_start_up_file_is_protected_where_it_really_lies(any_desk, name):
+    d = any_desk
+    d.write("shell/rc", "mine\n")
+    (d.home / name).symlink_to(d.ws / "shell/rc")
+    script = "echo more >> shell/rc; echo edited > README"
+    assert "shell/rc" in d.sh(script).stderr
+    assert ((d.home / name).read_text(), (d.ws / "README").read_text()) == ("mine\n", "edited\n")
+    d.sh(script, "--write", "shell/rc")
+    assert (d.home / name).read_text() == "mine\nmore\n"
