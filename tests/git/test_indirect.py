@@ -144,3 +144,48 @@ def test_a_review_applies_a_harmless_config_that_a_held_link_leads_to(repo_on):
     repo.cerco("apply")
     assert held_paths(repo) == [".husky"]
     assert repo.git("-C", "scripts/tool", "config", "--local", "core.bare") == "false"
+
+
+DECOYS = """
+    import itertools, os, shutil, sys, time
+    data, files = sys.argv[1], []
+    for n in itertools.count():
+        os.mkdir(f"p{n}")
+        files = [*files[-1:], open(f"p{n}/commondir", "w")]
+        print(f"../{data}", file=files[-1], flush=True)
+        open(f"p{n}/HEAD", "w").close()
+        shutil.rmtree(f"p{n - 2}", ignore_errors=True)
+        if n == 10:
+            os.makedirs(f"{data}/hooks", exist_ok=True)
+            os.rename("draft", f"{data}/hooks/pre-commit")
+        if n >= 10 and not os.path.exists(f"{data}/hooks/pre-commit"):
+            sys.exit("gone")
+        if n == 1000:
+            sys.exit("still there")
+        time.sleep(0.003)
+"""
+
+
+@pytest.mark.lengthy
+def test_ever_new_pointers_to_a_hook_do_not_keep_it_in_place(repo_on, backend):
+    repo, data = repo_on(backend), ".git/worktrees/other/modules/sub"
+    (repo.ws / data).parent.mkdir(parents=True)
+    repo.git("init", "-q", "--bare", "--template=", data)
+    repo.write("draft", "planted\n").chmod(0o755)
+    repo.write("job.py", DECOYS)
+    assert repo.sh(f"/usr/bin/python3 job.py {data} 2>&1").stdout == "gone\n"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("way", ["link", "setting"])
+def test_a_review_holds_a_script_that_an_untouched_repository_runs(repo_on, way):
+    repo = repo_on("bubblewrap")
+    script = repo.write("scripts/pre-commit", "mine\n")
+    repo.git("init", "-q", "deep/nested")
+    if way == "link":
+        (repo.ws / "deep/nested/.git/hooks/pre-commit").symlink_to(script)
+    else:
+        repo.git("-C", "deep/nested", "config", "core.hooksPath", "../../scripts")
+    repo.sh(f"echo planted >> {script}; echo edited > README", "--review")
+    assert "scripts/pre-commit" in repo.cerco("apply").stderr
+    assert (script.read_text(), (repo.ws / "README").read_text()) == ("mine\n", "edited\n")

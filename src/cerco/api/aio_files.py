@@ -53,12 +53,13 @@ class AsyncFiles:
         given_up = loop.create_future()
 
         async def next_chunk() -> bytes | None:
-            coming = asyncio.ensure_future(anext(source, None))
-            await asyncio.wait((coming, given_up), return_when=asyncio.FIRST_COMPLETED)
-            if given_up.done():
+            if not given_up.done():
+                coming = asyncio.ensure_future(anext(source, None))
+                await asyncio.wait((coming, given_up), return_when=asyncio.FIRST_COMPLETED)
+                if not given_up.done():
+                    return coming.result()
                 coming.cancel()
-                raise asyncio.CancelledError  # which leaves the old file
-            return coming.result()
+            raise asyncio.CancelledError  # which leaves the old file
 
         def chunks() -> Iterator[bytes]:
             return iter(lambda: asyncio.run_coroutine_threadsafe(next_chunk(), loop).result(), None)

@@ -247,6 +247,8 @@ class _Pipe(io.FileIO):
 class _TextOutput(io.TextIOWrapper):
     """A read may have stopped in the middle of a character, so one decoder must see all bytes."""
 
+    mode = "r"  # as `open` would set it
+
     def __init__(self, fd: int, coding: TextEncoding) -> None:
         self._pipe = _Pipe(fd)
         super().__init__(io.BufferedReader(self._pipe), coding.encoding, coding.errors)

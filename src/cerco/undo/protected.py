@@ -22,6 +22,7 @@ from cerco.core.judge.inputs import (
     RecordedScope,
     own_configs,
     read_user_settings,
+    repositories_in,
 )
 from cerco.core.judge.inventory import SIGNS_OF_REPOSITORY, Item, exempting_paths, inventory_of_all
 from cerco.core.judge.places import SearchedFolders, Tree, folders_that_would_read, leaves_refs
@@ -185,7 +186,8 @@ class EditJudge:
     def _hold_what_would_run(self, held: HeldBack) -> None:
         """Leaving an edit out changes what the others mean, so this asks until nothing is added."""
         git_history.first_run(self._state, self._workspace)  # so that no edit can be older
-        sites = self._sites(self._in_order)
+        # A repository that no edit touches may still run an edited file, by a link or a setting.
+        sites = sorted({*self._sites(self._in_order), *repositories_in(self._workspace)})
         if self._origin.is_original:
             self._at_start = self._inventory(self.after_whole(), sites)
         else:

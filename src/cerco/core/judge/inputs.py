@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from cerco.core.git import gitconfig
 from cerco.core.host import fs
@@ -24,7 +24,7 @@ from cerco.core.judge.inventory import (
     includes_in,
     places_of,
 )
-from cerco.core.judge.places import Tree, is_private_place
+from cerco.core.judge.places import Tree, is_git_folder, is_private_place
 from cerco.core.judge.settings import folder_named_by, names_files
 from cerco.core.judge.verdict import LARGEST_JUDGED, Version
 
@@ -103,6 +103,24 @@ def in_any_case(names: Collection[str]) -> set[str]:
     """The names as git spells them, since some file systems ignore case, also under Linux."""
     found = set(map(str.lower, names))
     return found | {"HEAD"} if "head" in found else found
+
+
+def repositories_in(folder: str) -> Iterator[str]:
+    """Each work tree and bare repository at or beneath this folder. No link is followed."""
+    pending = [folder]
+    while pending:
+        folder = pending.pop()
+        try:
+            with fs.scandir(folder) as listing:
+                entries = list(listing)
+        except OSError:
+            continue
+        names = in_any_case([entry.name for entry in entries])
+        if ".git" in names or is_git_folder(folder, names):
+            yield folder
+        for entry in (each for each in entries if each.is_dir(follow_symlinks=False)):
+            if entry.name != ".git":
+                pending.append(f"{folder}/{entry.name}")
 
 
 def own_configs(host: Host) -> list[str]:

@@ -51,6 +51,8 @@ The races, and what closes each
 -------------------------------
 - A command changes a file again while it is put right. Every process is paused, and the guard looks
   until a look finds nothing. A repair that is one rename, where git is not at work, comes first.
+- A refused link or setting leads to ordinary files. Only that one is undone (`judge.indirect`). The
+  others may still be hooks, so they are looked at again during a pause, and never wait for long.
 - A command swaps a folder for a link, to steer a repair elsewhere. No link is ever followed.
 - A change comes before its folder is watched, inotify drops events, or a mapped file changes with
   no event. Every folder and file has a *stamp*, its inode and change time, which is checked too.

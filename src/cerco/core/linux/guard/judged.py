@@ -62,6 +62,7 @@ _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
 _REWRITTEN = ("config", "include", "pointer", "remote", *AT_THE_END)
 _MOST_TRIES = 8  # to repair one file while the sandbox is paused
 _SIGURG = 23  # which is ignored by default
+_NOT_RECORDED = "Cerco could not record the change"
 _ONLY_ON_DISK = "Git has the new version all the same; only the file on your disk is as before"
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -123,6 +124,7 @@ class JudgedFiles:
         self._known_by_grant: set[str] = set()  # unjudged, because their folder is granted
         self._gone: dict[str, tuple[Version, float]] = {}  # each with the time of its removal
         self._not_undone: set[str] = set()  # rejected, but could not be moved away
+        self._put_off_since: dict[str, float] = {}  # rejected, but another is to be undone first
         self._writing_since: dict[str, float] = {}
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
         self._passed: dict[str, PassedAs] = {}
@@ -247,7 +249,9 @@ class JudgedFiles:
         urgent = [each for each in rejected if not self._may_be_gits(each)]
         denials = [denial for each in urgent for denial in self._repair(each)]
         has_some_to_show = self._to_show or self._left_by_patches()
-        if len(urgent) < len(rejected) or has_some_to_show or (is_final and rejected):
+        # What was put off must be looked at again before a command can put it off once more.
+        needs_second_look = rejected and (is_final or self._put_off_since)
+        if len(urgent) < len(rejected) or has_some_to_show or needs_second_look:
             with pause():
                 denials += self._repair_while_paused(is_final, is_hosts)
         return denials
@@ -443,9 +447,8 @@ class JudgedFiles:
                 self.sites.invalidate(change.sites)
                 rejected.append(rejection)
         first = self._first_to_undo(rejected, changes, tree) if len(rejected) > 1 else rejected
-        # While one of these waits for git, so do the files that it leads to, which may be hooks.
-        is_urgent = len(first) < len(rejected)
-        rejected = [e for e in first if is_final or not self._may_wait(e, tree, is_urgent)]
+        is_overdue = self._note_put_off(rejected, first)
+        rejected = [e for e in first if is_final or is_overdue or not self._may_wait(e, tree)]
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_hosts)
@@ -464,7 +467,7 @@ class JudgedFiles:
         by_site: dict[str, dict[str, Item]] = {}
         for each in rejected:
             change = changes[each.item.path]
-            if len(change.items) == 1:
+            if len(change.items) == 1 and each.verdict.reason != _NOT_RECORDED:
                 verdicts[each.item] = each.verdict
             for site, item in zip(change.sites, change.items, strict=True):
                 by_site.setdefault(site, {})[item.path] = item
@@ -484,7 +487,19 @@ class JudgedFiles:
                 first.update(items)
         if tree.disk is not disk:  # the two inventories were not of the same files
             return rejected
-        return [each for each in rejected if each.item.path in first]
+        # One that the judge does not refuse was rejected for a reason of its own.
+        put_off = {item.path for item, found in verdicts.items() if found.reason} - first
+        return [each for each in rejected if each.item.path not in put_off]
+
+    def _note_put_off(self, rejected: list[RejectedVersion], first: list[RejectedVersion]) -> bool:
+        """Returns whether a file has waited too long for the `first` ones to be undone.
+
+        It may be a hook, and a command can keep making new links that lead to it.
+        """
+        now, earlier = time.monotonic(), self._put_off_since
+        paths = {each.item.path for each in rejected} - {each.item.path for each in first}
+        self._put_off_since = {path: earlier.get(path, now) for path in paths}
+        return now - min(self._put_off_since.values(), default=now) >= _WRITING_SECONDS
 
     def _inventory_of(self, site: str, person: UserSettings) -> TakeInventory:
         return lambda tree: inventory_of_all([site], tree, person, self.judged_scope.workspace)
@@ -553,7 +568,7 @@ class JudgedFiles:
                 self._accept(item, version, is_persons=False)
                 return None
             except (OSError, CercoError):
-                found = Verdict("Cerco could not record the change", self._previous(item.path))
+                found = Verdict(_NOT_RECORDED, self._previous(item.path))
         return RejectedVersion(item, version, found, self._records.ran_out_of_time)
 
     def _forget_if_role_changed(self, folders: Collection[str]) -> None:
@@ -652,11 +667,9 @@ class JudgedFiles:
             return self._marks.stand_ins.last_at(path, _REPLACING_SECONDS)
         return before
 
-    def _may_wait(self, rejected: RejectedVersion, tree: DiskTree, is_urgent: bool) -> bool:
-        item, version = rejected.item, rejected.version
-        if version is None or not self._is_unfinished(item, version, tree):
-            return False
-        return not is_urgent or self._seconds_unfinished(item) < _WRITING_SECONDS
+    def _may_wait(self, rejected: RejectedVersion, tree: DiskTree) -> bool:
+        version = rejected.version
+        return version is not None and self._is_unfinished(rejected.item, version, tree)
 
     def _is_unfinished(self, item: Item, version: Version, tree: DiskTree) -> bool:
         """Whether it does no harm as it is, and git is about to complete it."""
