@@ -2,10 +2,13 @@
 
 import pytest
 
+from cerco import CercoError
 from cerco.gateway.config import wording
 from cerco.gateway.config.folder import load_config
 from cerco.gateway.config.reading import ConfigError
 from cerco.gateway.config.secrets import Secrets
+from gateway.office import denial
+from gateway.standins import add_model
 
 CONNECTION = {"url": "https://shop.test", "scopes": ["a"], "agents": ["billing"]}
 ROUTE = {"account": "support-user", "channel": "api", "agent": "billing"}
@@ -42,6 +45,7 @@ SETTINGS = [
     ({"budgets": {"b": {"per": "day"}}}, 'needs "tokens", "cost" or both'),
     ({"model": MODEL, "budgets": {"b": {"per": "day", "cost": 1}}}, 'has a "price"'),
     ({"model": MODEL | {"parameters": {"stream": True}}}, 'sets "stream" itself'),
+    ({"model": MODEL | {"api": "hunter2"}}, "Choose from: chat"),
     ({"proxy": {"url": "http://u:hunter2@proxy.test"}}, "no login"),
     ({"routes": {"support": {"chats": ["C1"]}}}, "only for Slack"),
     ({"accounts": {"approver": {"approves": "billing"}}}, 'approves" must be a list'),
@@ -62,11 +66,14 @@ SETTINGS = [
         {"connections": {"x": CONNECTION | {"token": "env:hunter2"}}},
         'x.token": its variable is not',
     ),
-    ({"connections": {"x": CONNECTION | {"token": "file:none"}}}, "no file secrets/none"),
+    (
+        {"connections": {"x": CONNECTION | {"token": "file:hunter2"}}},
+        "its file is not in the folder secrets",
+    ),
 ]
 AS_HTTP = {"kind": "http", "argv": None, "connection": "shop", "method": "POST", "scopes": ["a"]}
 REFUND = [
-    ({"kind": "shell"}, '"tools.refund.kind" cannot be "shell"'),
+    ({"kind": "shell"}, '"tools.refund.kind" has an unknown value'),
     ({"effect": None}, '"tools.refund" needs the key "effect"'),
     ({"aproval": "always"}, 'Did you mean "approval"?'),
     ({"approval": True}, 'write "always", "never"'),
@@ -80,7 +87,7 @@ REFUND = [
     ({"schema": {"$ref": "#"}}, "leads back to itself"),
     ({"receipt": "{ordr}"}, 'Did you mean "order"?'),
     ({"policy": "../support/policy.toml"}, "not a file beside agent.toml"),
-    ({"secrets": {"A": "file:none"}}, "no file secrets/none"),
+    ({"secrets": {"A": "file:hunter2"}}, "its file is not in the folder secrets"),
     ({"argv": "printf x"}, "must be a list"),
     ({"argv": ["{order}"]}, "must start with a fixed program"),
     ({"argv": ["env", "/bin/sh", "-c", "echo {order}"]}, "runs a shell"),
@@ -163,3 +170,55 @@ def test_a_part_that_links_out_of_the_data_folder_is_refused(office):
     files = office.folder / "agents/billing/files"
     files.symlink_to(files.rename(office.desk.root / "elsewhere"))
     assert "files is a link" in complaint_about(office)
+
+
+@pytest.mark.parametrize(
+    "name", ["gateway.toml", "agents/billing/agent.toml", "agents/billing/policy.toml"]
+)
+def test_a_syntax_error_never_quotes_its_line(office, name):
+    for line in (
+        "login = bob:hunter2",
+        "login = \u201cbob:hunter2\u201d",
+        "bob:hunter2",
+        'password: "hunter2". hunter2',
+        'hunter2 key = "a) in ". hunter2',
+        f"x = {'hunter2' * 100}",
+    ):
+        (office.folder / name).write_text(f"version = 1\n[proxy]\n{line}\n")
+        with pytest.raises(CercoError, match="line 3: not valid TOML") as caught:
+            load_config(office.folder)
+        assert "hunter2" not in str(caught.value)
+
+
+UNUSABLE = [
+    (b"x" * 300_000, "over 256 KiB"),
+    ("caf\u00e9".encode("cp1252"), "Save it as UTF-8"),
+    ("caf\u00e9".encode("utf-16"), "Save it as UTF-8"),
+]
+
+
+def test_a_resource_that_a_model_cannot_get_is_an_error_once_there_is_a_model(gateway, office):
+    faq = office.folder / "agents/support/files/faq.md"
+    faq.write_bytes(UNUSABLE[0][0])
+    status, said = gateway("check", office.folder)
+    assert status == 0 and "over 256 KiB" in said
+    add_model(office)
+    for content, cause in UNUSABLE:
+        faq.write_bytes(content)
+        status, said = gateway("check", office.folder)
+        assert status == 125 and "faq.md" in said and cause in said
+
+
+def test_a_resource_that_is_spoiled_while_serving_is_refused_and_logged(office, caplog):
+    add_model(office)
+    faq = office.folder / "agents/support/files/faq.md"
+    faq.write_text("caf\u00e9", "utf-8-sig")
+    user = office.start().visitor("support-user")
+    user.say("hello")
+    assert "\n\ncaf\u00e9" in office.received("/llm/chat/completions")[0]["messages"][0]["content"]
+    for content, cause in UNUSABLE:
+        faq.write_bytes(content)
+        caplog.clear()
+        answer = user.say("hello")
+        assert denial(answer)[2] == "no_such_resource"
+        assert cause in answer.text and cause in caplog.text

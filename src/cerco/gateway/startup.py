@@ -16,6 +16,8 @@ from cerco.core.host.text import printable, say
 from cerco.gateway.audit_chain import KEY_FILE
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import Config, load_config
+from cerco.gateway.config.reading import ConfigError
+from cerco.gateway.config.resources import ResourceError, read_resource
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database
 from cerco.gateway.layers.execution import SandboxPool
@@ -34,6 +36,7 @@ _LANDLOCK_GAPS = (
 
 def load(folder: Path, earlier: Secrets | None = None) -> CurrentConfig:
     config = load_config(folder)
+    _try_resources(config)
     current = CurrentConfig(_within_open_files(config), Secrets(config, earlier))
     Tenant(config.settings.tenant).check_host()
     return current
@@ -96,6 +99,20 @@ def listen(host: str, port: int) -> socket.socket:
             f"cannot listen on {printable(host)} port {port} ({cause}). Choose another --port "
             "or --host."
         ) from None
+
+
+def _try_resources(config: Config) -> None:
+    """An agent without a model or a route has no turns, so its resources only get a warning."""
+    routed = {route.agent for route in config.settings.routes.values()}
+    for agent in config.agents.values():
+        for name in agent.settings.resources:
+            try:
+                read_resource(agent.files, name)
+            except ResourceError as error:
+                problem = f"{printable(str(agent.folder / 'agent.toml'))}: {error}"
+                if agent.name in routed and (agent.settings.model or config.settings.model):
+                    raise ConfigError(problem) from None
+                say(problem)
 
 
 def _within_open_files(config: Config) -> Config:

@@ -77,7 +77,7 @@ def _load_agent(folder: Path, settings: GatewaySettings, *, is_pinning: bool) ->
         folder.resolve(),
         agent,
         reading.read_text(folder / "instructions.md"),
-        {name: Policy.load(folder / name) for name in sorted(policies)},
+        {name: reading.load_policy(folder / name) for name in sorted(policies)},
         pins or {},
     )
 

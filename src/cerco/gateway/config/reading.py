@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cerco import CercoError, PolicyError
+from cerco import CercoError, Policy, PolicyError
 from cerco.core.host.files import read_small
 from cerco.core.host.text import printable, quoted
 from cerco.core.policy.document import decode, parse_document
@@ -13,7 +13,9 @@ from cerco.core.policy.shape import InvalidError, as_table, build
 
 FORMAT_VERSION = 1
 _LARGEST = 1 << 20
-_PASTED_SECRET = re.compile(r'(?i)(in ".*?(?:token|secret|key|url)\w*\W).*"(?=\. )')
+# A secret may have been pasted on any line and under any key, so these quotations are cut out.
+_QUOTED_LINE = re.compile(r'(not valid TOML \(.*?\)) in ".*"(?=\. )', re.DOTALL)
+_QUOTED_CHOICE = re.compile(r'^cannot be ".*"(?=\. )', re.DOTALL)
 
 Model = TypeVar("Model")
 
@@ -39,16 +41,27 @@ def load(path: Path, model: type[Model], check: Callable[[Model], None]) -> Mode
             raise ConfigError(
                 f"{label} is empty. `cerco gateway init` writes an example."
             ) from None
-        # A syntax error quotes its line, where a secret may have been pasted.
-        raise ConfigError(_PASTED_SECRET.sub(r'\1..."', str(error))) from None
+        raise _without_line(error) from None
     try:
         _take_version(data)
         built: Model = build(data, model)
         check(built)
     except InvalidError as error:
         key = f"{quoted('.'.join(error.key))} " if error.key else ""
-        raise ConfigError(f"{locate(error.key)}: {key}{error}") from None
+        problem = _QUOTED_CHOICE.sub("has an unknown value", str(error))
+        raise ConfigError(f"{locate(error.key)}: {key}{problem}") from None
     return built
+
+
+def load_policy(path: Path) -> Policy:
+    try:
+        return Policy.load(path)
+    except PolicyError as error:
+        raise _without_line(error) from None
+
+
+def _without_line(error: PolicyError) -> ConfigError:
+    return ConfigError(_QUOTED_LINE.sub(r"\1", str(error)))
 
 
 def _read(path: Path) -> bytes:

@@ -74,7 +74,8 @@ class Secrets:
         else:
             self.files.append(os.path.realpath(folder / "secrets" / where))
             if not os.path.isfile(self.files[-1]):
-                raise ConfigError(f"there is no file secrets/{where}. Put the secret in it.")
+                # The name is not repeated, because it may be the secret itself.
+                raise ConfigError("its file is not in the folder secrets. Put the secret there.")
             value = read_text(folder / "secrets" / where).strip()
         # A shorter one could not be taken out of text without garbling it.
         if not re.fullmatch(r"[ -~]{8,}", value):

@@ -1,24 +1,27 @@
 """Layer 4: what belongs to one agent and one session, and what of it may enter a request."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from cerco.core.host.files import open_folder, read_small, remove_tree
+from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
-from cerco.core.host.text import native, quoted
+from cerco.core.host.text import quoted
 from cerco.gateway import jsontext
 from cerco.gateway.config.agent import FILES_LINK
 from cerco.gateway.config.folder import AgentConfig, Config
+from cerco.gateway.config.resources import ResourceError, read_resource
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.refusal import Refusal
 
-_LARGEST_RESOURCE = 256 << 10
 _MOST_MEMORIES = 200
+
+log = logging.getLogger(__name__)
 
 
 class Workspace:
@@ -67,12 +70,12 @@ class Workspace:
         return {name: self._read(name) for name in (*self.agent.settings.resources, *selected)}
 
     def _read(self, name: str) -> str:
-        if not name.startswith("/") and ".." not in name.split("/"):
-            folder, _, leaf = native(f"{self.agent.files}/{name}").rpartition("/")
-            with contextlib.suppress(OSError, ValueError), open_folder(folder) as fd:
-                return read_small(leaf, _LARGEST_RESOURCE, dir_fd=fd).decode(errors="replace")
-        reason = f"{quoted(name)} is not one of this agent's files, or is over 256 KiB."
-        raise Refusal("workspace", "no_such_resource", reason)
+        try:
+            return read_resource(self.agent.files, name)
+        except ResourceError as error:
+            if name in self.agent.settings.resources:
+                log.error("no turn of the agent %s can run: %s", self.agent.name, error)
+            raise Refusal("workspace", "no_such_resource", str(error)) from None
 
 
 def session_folder(config: Config, session_id: str) -> Path:
