@@ -175,7 +175,9 @@ class Outbox:
             return Trail("notify", "", Caller("", row["channel"], ""), arguments=address)
         if not row["turn"]:
             caller = Caller(session.account, row["channel"], "")
-            return Trail("notify", row["approval"], caller, session.agent, session.id, address)
+            return Trail(
+                "notify", row["approval"] or "", caller, session.agent, session.id, address
+            )
         turn = self._database.one("SELECT sender FROM turns WHERE id = ?", row["turn"])
         caller = session.caller(turn["sender"] if turn else "")
         return Trail("reply", str(row["turn"]), caller, session.agent, session.id, address)

@@ -1,13 +1,12 @@
 """Restoring a backup without undoing what must never be undone.
 
 Since the backup, tokens may have been revoked, approvals spent, payments made and people forgotten.
-If the folder's present database can still be read, all that is taken over from it. Otherwise the
-worst is assumed: every token is revoked, and whatever was open may have happened.
+If the folder's present database continues the backup's, all that is taken over from it. Otherwise
+the worst is assumed: every token is revoked, and whatever was open may have happened.
 """
 
 import contextlib
 import shutil
-import sqlite3
 import tempfile
 import time
 from pathlib import Path
@@ -23,9 +22,10 @@ from cerco.gateway.audit_chain import Chain
 from cerco.gateway.config.agent import FILES_LINK
 from cerco.gateway.config.folder import check_place
 from cerco.gateway.config.settings import SETTINGS_FILE, load_settings
-from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database, exclusively
+from cerco.gateway.database import DATABASE_FILE, Database, StateError, exclusively
 from cerco.gateway.journal import Write, key_for
 from cerco.gateway.layers.workspace import clear_moved_sessions
+from cerco.gateway.maintenance import present
 from cerco.gateway.maintenance.backup import Manifest, unpack
 from cerco.gateway.maintenance.forget import forget_again
 from cerco.gateway.refusal import restored
@@ -75,102 +75,68 @@ def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bo
     with contextlib.closing(Database(draft)) as database:
         if database.one("PRAGMA quick_check")[0] != "ok":
             raise StateError("the database in this backup is damaged. Nothing was changed.")
+        database.run("PRAGMA secure_delete = ON")
+        present.share_key(folder, draft)
         chain = Chain(database)
-        knows = _attach_present(database, folder, draft / "present", manifest)
+        is_attached = present.attach(database, chain, folder, draft / "present", manifest.tenant)
+        # This comes first, so that it spares what a person did after they were forgotten.
+        forget_again(database, chain, manifest.time)
+        knows = is_attached and present.continues(database, manifest)
         with database.transaction(synced=True):
             if knows:
-                _take_over(database)
-            else:
-                database.run("UPDATE owner SET amnesia_until = ?", int(time.time()))
-            tokens, closed = _assume_the_worst(database, knows)
+                present.take_over(database, manifest)
+            elif is_attached:
+                present.salvage(database, manifest)
+            database.run("DELETE FROM main.logins")
+            tokens = _revoke_tokens(database, knows)
+            approvals = 0 if knows else _assume_the_worst(database)
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.time))
             note(chain, "restore", f"the backup of {when}")
-        for session in forget_again(database, chain, manifest.time):
-            remove_tree(str(draft / "state" / "sessions" / session))
-        # Those of a person who was forgotten again are gone.
-        approvals = sum(
-            bool(database.one("SELECT 1 FROM main.approvals WHERE id = ?", x)) for x in closed
-        )
-        for row in database.all("SELECT id, agent FROM sessions WHERE state = 'open'"):
-            link = draft / "state" / "sessions" / row["id"] / FILES_LINK
-            if link.is_symlink():  # the folder may have moved
-                link.unlink()
-                link.symlink_to(folder / "agents" / row["agent"] / "files")
+        _fit_session_files(database, draft, folder)
     return knows, tokens, approvals
 
 
-def _attach_present(database: Database, folder: Path, scratch: Path, manifest: Manifest) -> bool:
-    """Attaches the folder's database, if it is whole and is a later state of the backup's."""
-    if not (folder / "state" / DATABASE_FILE).exists():
-        return False
-    (scratch / "state").mkdir(parents=True)
-    try:
-        copy_database(folder / "state" / DATABASE_FILE, scratch / "state" / DATABASE_FILE)
-        with contextlib.closing(Database(scratch)) as present:
-            if present.one("PRAGMA quick_check")[0] != "ok":
-                return False
-            # A new database, or an older copy, knows nothing of what came after the backup.
-            for table, sql in (
-                ("audit", "SELECT id, time FROM audit ORDER BY id DESC LIMIT 1"),
-                ("tokens", "SELECT id, created FROM tokens ORDER BY created DESC LIMIT 1"),
-            ):
-                last = database.one(sql)
-                if last and not present.one(
-                    f"SELECT 1 FROM {table} WHERE ({', '.join(last.keys())}) = (?, ?)", *last
-                ):
-                    return False
-            amnesia = present.one("SELECT amnesia_until FROM owner")
-    except (StateError, sqlite3.Error):
-        return False
-    database.run("ATTACH ? AS present", str(scratch / "state" / DATABASE_FILE))
-    database.run("UPDATE owner SET amnesia_until = ?", amnesia[0] if amnesia else manifest.time)
-    return True
+def _fit_session_files(database: Database, draft: Path, folder: Path) -> None:
+    """Only open sessions get their files back."""
+    database.run(
+        "DELETE FROM main.files"
+        " WHERE session IN (SELECT id FROM main.sessions WHERE state != 'open')"
+    )
+    rows = database.all("SELECT id, agent FROM main.sessions WHERE state = 'open'")
+    agents = {row["id"]: row["agent"] for row in rows}
+    for session in list((draft / "state" / "sessions").glob("*")):
+        link = session / FILES_LINK
+        if session.name not in agents:
+            remove_tree(str(session))
+        elif link.is_symlink():  # the folder may have moved
+            link.unlink()
+            link.symlink_to(folder / "agents" / agents[session.name] / "files")
 
 
-def _take_over(database: Database) -> None:
-    ours = "session IN (SELECT id FROM main.sessions)"
-    for table in ("tokens", "events", "usage"):
-        database.run(f"REPLACE INTO main.{table} SELECT * FROM present.{table}")
-    for table in ("pauses", "forgotten"):
-        database.run(f"DELETE FROM main.{table}")
-        database.run(f"INSERT INTO main.{table} SELECT * FROM present.{table}")
-    database.run("DELETE FROM main.writes WHERE session IN (SELECT id FROM present.sessions)")
-    for table in ("writes", "turns", "approvals", "outbox"):
-        database.run(f"REPLACE INTO main.{table} SELECT * FROM present.{table} WHERE {ours}")
-    # A write is known by its turn's number, so no number may be given out twice.
-    database.run("DELETE FROM main.sqlite_sequence")
-    database.run("INSERT INTO main.sqlite_sequence SELECT * FROM present.sqlite_sequence")
+def _revoke_tokens(database: Database, knows: bool) -> int:
+    """Revokes the tokens that the present database does not vouch for, and gives how many."""
+    unvouched = "id NOT IN (SELECT id FROM present.tokens)" if knows else "1"
+    sql = f"UPDATE main.tokens SET revoked = ? WHERE revoked IS NULL AND {unvouched}"
+    return database.run(sql, time.time()).rowcount
 
 
-def _assume_the_worst(database: Database, knows: bool) -> tuple[int, list[str]]:
-    """Revokes or closes whatever the present database has not vouched for.
-
-    Gives how many tokens it revoked, and which approvals it closed.
-    """
-    now = time.time()
-
-    def unvouched(table: str) -> str:
-        return f"id NOT IN (SELECT id FROM present.{table})" if knows else "1"
-
-    database.run("DELETE FROM logins")
-    sql = f"UPDATE main.tokens SET revoked = ? WHERE revoked IS NULL AND {unvouched('tokens')}"
-    tokens = database.run(sql, now).rowcount
+def _assume_the_worst(database: Database) -> int:
+    """Closes whatever may have been acted on since the backup. Gives how many approvals."""
+    now, refusal = time.time(), restored()
+    database.run("UPDATE main.owner SET amnesia_until = ?", int(now))
+    # Any session may have been in use until now, so its expiry counts from the restore.
+    database.run("UPDATE main.sessions SET active = ? WHERE state = 'open'", now)
     database.run(
         "UPDATE main.outbox SET state = 'unconfirmed', problem = 'it was in a restored backup'"
-        f" WHERE state IN ('queued', 'held') AND {unvouched('outbox')}"
+        " WHERE state IN ('queued', 'held')"
     )
+    database.run("UPDATE main.turns SET state = 'unconfirmed' WHERE state = 'answered'")
     database.run(
-        "UPDATE main.turns SET state = 'unconfirmed'"
-        f" WHERE state = 'answered' AND {unvouched('turns')}"
-    )
-    refusal = restored()
-    database.run(
-        f"UPDATE main.turns SET refusal = ? WHERE state = 'queued' AND {unvouched('turns')}",
+        "UPDATE main.turns SET refusal = ? WHERE state = 'queued'",
         jsontext.canonical({**refusal.body(), "status": refusal.status}),
     )
     rows = database.all(
         "SELECT * FROM main.approvals WHERE state IN ('pending', 'approved') AND told != 'all'"
-        f" AND {unvouched('approvals')}"
     )
     for approval in (ApprovalRecord(*row) for row in rows):
         database.update(
@@ -183,7 +149,7 @@ def _assume_the_worst(database: Database, knows: bool) -> tuple[int, list[str]]:
             "REPLACE INTO main.writes VALUES (?, ?, ?, ?, 'unknown', NULL, ?, ?)",
             *(*write, now, key_for(approval.id)),
         )
-    return tokens, [row["id"] for row in rows]
+    return len(rows)
 
 
 def _swap(draft: Path, folder: Path, has_configuration: bool) -> Path | None:

@@ -172,12 +172,16 @@ class _Script:
         return kept
 
     def digest(self, before: str, turns: list[Turn], room: int) -> str:
-        """Plain text, in which each turn has an equal share."""
+        """Plain text, in which each turn has an equal share.
+
+        What was only heard in a group is left out. A summary outlasts those lines, and then nothing
+        would tell whose words it holds when someone is to be forgotten.
+        """
         before = before[-(room // 2) :]
         share = max(40, (room - len(before)) // len(turns) // 3 - 20)
         parts = [before] if before else []
         for turn in turns:
-            parts.append(f"User: {_cut(self._text(turn), share)}")
+            parts.append(f"User: {_cut(self._own_text(turn), share)}")
             if results := " ".join(x["content"] for x in turn.steps if x["role"] == "tool"):
                 parts.append(f"Tools: {_cut(results, share)}")
             parts.append(f"Assistant: {_cut(turn.said, share)}")
@@ -195,13 +199,17 @@ class _Script:
         return [{"role": "user", "content": self._text(turn)}, *steps, last]
 
     def _text(self, turn: Turn) -> str:
+        lines = [self._own_text(turn)]
+        if heard := self._heard.get(turn.id):
+            lines = ["[Said in this thread meanwhile, and not to you:]", *heard, "[End.]", *lines]
+        return "\n".join(lines)
+
+    def _own_text(self, turn: Turn) -> str:
         is_named = self._has_speakers and not turn.approval
         lines = [f"{turn.sender}: {turn.text}" if is_named else turn.text]
         for each in turn.attachments:
             path = each.get("path")
             lines.append(f"[Attached: {path}]" if path else f"[{each['name']} did not arrive.]")
-        if heard := self._heard.get(turn.id):
-            lines = ["[Said in this thread meanwhile, and not to you:]", *heard, "[End.]", *lines]
         return "\n".join(lines)
 
 

@@ -205,7 +205,7 @@ class Intake:
                 if action == "approve":
                     answer(say("you_approved", id=number), **about)
                 elif (name, press.address) not in told:
-                    answer(self._announcer.standing_of(approval))
+                    answer(self._announcer.standing_of(approval), session=approval.session)
                 self._outbox.release(name, press.address)
         except Refusal as refusal:
             if not trail.caller.account or refusal.code in ("duplicate", "rate_limited"):
@@ -213,7 +213,8 @@ class Intake:
             with pipeline.database.transaction():
                 self._inbox.note_event(name, press.id)
                 if refusal.status == 409:
-                    answer(self._announcer.standing_of(pipeline.approvals.get(number)))
+                    approval = pipeline.approvals.get(number)
+                    answer(self._announcer.standing_of(approval), session=approval.session)
                 else:
                     answer(
                         f"{say('not_decided', id=number)} {say('reason', reason=refusal.reason)}"
