@@ -197,28 +197,25 @@ UNUSABLE = [
 ]
 
 
-def test_a_resource_that_a_model_cannot_get_is_an_error_once_there_is_a_model(gateway, office):
-    faq = office.folder / "agents/support/files/faq.md"
-    faq.write_bytes(UNUSABLE[0][0])
-    status, said = gateway("check", office.folder)
-    assert status == 0 and "over 256 KiB" in said
+@pytest.mark.parametrize(("content", "cause"), UNUSABLE, ids=["large", "cp1252", "utf-16"])
+def test_check_names_a_resource_that_a_model_cannot_get_whole(gateway, office, content, cause):
+    (office.folder / "agents/support/files/faq.md").write_bytes(content)
     add_model(office)
-    for content, cause in UNUSABLE:
-        faq.write_bytes(content)
-        status, said = gateway("check", office.folder)
-        assert status == 125 and "faq.md" in said and cause in said
+    status, said = gateway("check", office.folder)
+    assert status == 0 and "faq.md" in said and cause in said
 
 
-def test_a_resource_that_is_spoiled_while_serving_is_refused_and_logged(office, caplog):
+def test_only_a_resource_that_is_too_large_stops_a_turn(office, caplog):
     add_model(office)
     faq = office.folder / "agents/support/files/faq.md"
     faq.write_text("caf\u00e9", "utf-8-sig")
     user = office.start().visitor("support-user")
     user.say("hello")
     assert "\n\ncaf\u00e9" in office.received("/llm/chat/completions")[0]["messages"][0]["content"]
-    for content, cause in UNUSABLE:
-        faq.write_bytes(content)
-        caplog.clear()
-        answer = user.say("hello")
-        assert denial(answer)[2] == "no_such_resource"
-        assert cause in answer.text and cause in caplog.text
+    faq.write_text("caf\u00e9 menu", "cp1252")
+    user.say("hello")
+    assert "caf\ufffd menu" in office.received("/llm/chat/completions")[1]["messages"][0]["content"]
+    faq.write_bytes(b"x" * 300_000)
+    answer = user.say("hello")
+    assert denial(answer)[2] == "no_such_resource"
+    assert "over 256 KiB" in answer.text and "over 256 KiB" in caplog.text

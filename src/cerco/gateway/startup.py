@@ -16,7 +16,6 @@ from cerco.core.host.text import printable, say
 from cerco.gateway.audit_chain import KEY_FILE
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import Config, load_config
-from cerco.gateway.config.reading import ConfigError
 from cerco.gateway.config.resources import ResourceError, read_resource
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database
@@ -102,17 +101,13 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _try_resources(config: Config) -> None:
-    """An agent without a model or a route has no turns, so its resources only get a warning."""
-    routed = {route.agent for route in config.settings.routes.values()}
+    """One agent's resource must not keep the other agents from serving, so this only warns."""
     for agent in config.agents.values():
         for name in agent.settings.resources:
             try:
-                read_resource(agent.files, name)
+                read_resource(agent.files, name, errors="strict")
             except ResourceError as error:
-                problem = f"{printable(str(agent.folder / 'agent.toml'))}: {error}"
-                if agent.name in routed and (agent.settings.model or config.settings.model):
-                    raise ConfigError(problem) from None
-                say(problem)
+                say(f"{printable(str(agent.folder / 'agent.toml'))}: {error}")
 
 
 def _within_open_files(config: Config) -> Config:
