@@ -64,3 +64,11 @@ def test_the_advice_hides_that_history(repo, folder):
     advice = shlex.split(first.stderr.partition("do without git: ")[2].partition("\n")[0])
     assert first.stdout == repo.canary and advice
     assert repo.sh(script, *denying, *advice, cwd=repo.ws / folder).stdout == ""
+
+
+def test_the_persons_own_glob_does_not_hide_the_subfolder_that_they_chose(repo):
+    folder = repo.write("svc/secrets-api/secret.txt").parent
+    repo.write(folder / "main.py", "code\n")
+    repo.write(repo.home / ".config/cerco/cerco.toml", '[files]\ndeny = ["**/*secret*"]\n')
+    result = repo.sh("cat main.py secret.txt", cwd=folder)
+    assert result.stdout == "code\n" and "does not hide the rest" in result.stderr

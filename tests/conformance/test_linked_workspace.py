@@ -1,6 +1,10 @@
 """A workspace that the person has reached through a link, as dotfile managers make them."""
 
+import os
+
 import pytest
+
+import cerco
 
 
 def entered(desk, path):
@@ -34,6 +38,7 @@ def test_a_linked_folder_of_settings_does_not_bring_the_other_dotfiles(any_desk)
     script = f"cat {secret} 2>/dev/null; git log --format=%s 2>/dev/null"
     linked = d.sh(script, **entered(d, d.home / ".config/nvim"))
     assert linked.stdout == "" and "cd -P" in linked.stderr
+    assert d.sh(script, "--workspace", "~/.config/nvim", cwd=d.home).stdout == ""
     assert d.sh(script, **entered(d, folder)).stdout == f"{d.canary}first\n"
 
 
@@ -47,3 +52,33 @@ def test_a_shells_start_up_file_is_protected_where_it_really_lies(any_desk, name
     assert ((d.home / name).read_text(), (d.ws / "README").read_text()) == ("mine\n", "edited\n")
     d.sh(script, "--write", "shell/rc")
     assert (d.home / name).read_text() == "mine\nmore\n"
+
+
+def test_a_link_on_the_way_to_a_shells_start_up_file_is_protected_too(any_desk):
+    d = any_desk
+    (d.ws / "zshrc").symlink_to(d.write(d.sibling / "zshrc", "mine\n"))
+    (d.home / ".zshrc").symlink_to(d.ws / "zshrc")
+    assert "zshrc" in d.sh("rm zshrc; echo planted > zshrc").stderr
+    assert (d.home / ".zshrc").read_text() == "mine\n"
+
+
+def test_a_linked_config_folder_does_not_displace_the_private_one(any_desk):
+    d = any_desk
+    d.make_repository()
+    folder = d.write("nvim/init.lua", "").parent
+    (d.home / ".config").symlink_to(d.ws)
+    d.sh("mkdir -p ~/.config/tool; echo kept > ~/.config/tool/login", **entered(d, folder))
+    for way in (d.home / ".config/nvim", folder):
+        assert d.sh("cat ~/.config/tool/login", **entered(d, way)).stdout == "kept\n"
+
+
+def test_the_other_dotfiles_stay_hidden_when_the_policy_is_read_again(here):
+    here.make_repository()
+    secret, folder = here.write("zsh/secrets"), here.write("nvim/init.lua", "").parent
+    (here.home / ".nvim").symlink_to(folder)
+    os.chdir(folder)
+    os.environ["PWD"] = str(here.home / ".nvim")
+    with cerco.Sandbox(on_request=lambda request: "sandbox") as box:
+        (here.home / ".nvim").unlink()
+        box.run(["cerco", "request", "read", here.sibling, "--why", "notes"], check=True)
+        assert box.run(["cat", here.sibling / "notes.txt", secret]).stdout == b"keep\n"

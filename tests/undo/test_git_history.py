@@ -53,6 +53,8 @@ def state_of(desk, folder):
     [
         "git branch -D feat; git tag -d v1; git stash drop",
         "git reset -q --hard HEAD~1",
+        "git symbolic-ref refs/heads/feat refs/heads/nowhere",
+        "git worktree add -q /tmp/w feat && git -C /tmp/w reset -q --hard HEAD~1",
         "git checkout -qb new; touch x; git add x; git commit -qm x",
     ],
 )
@@ -93,7 +95,8 @@ def test_the_person_is_warned_if_a_branch_has_moved_again(project):
 def test_a_commit_in_another_work_tree_is_not_the_runs(project):
     project.git("worktree", "add", "-q", "../linked")
     process = project.background("read go", cwd=project.ws / "../linked")
-    project.git("commit", "-q", "--allow-empty", "-m", "mine")
+    work = "git switch -qc mine; git commit -q --allow-empty -m mine; git switch -q main"
+    project.host("sh", "-ec", work)
     process.communicate("\n")
     assert project.cerco("runs", "--all", "--json").stdout.strip() == "[]"
 
@@ -103,3 +106,28 @@ def test_a_review_says_that_git_changes_at_once_only_where_it_does(project):
     for place, is_writable in (("src", False), ("../linked", True)):
         result = project.sh("git branch new", "--review", cwd=project.ws / place)
         assert (result.returncode == 0, "at once" in result.stderr) == (is_writable, is_writable)
+
+
+def test_the_way_back_to_a_nested_repositorys_branch_names_that_repository(project):
+    project.git("clone", "-q", ".", "lib")
+    project.sh(f"cd lib; {COMMIT}")
+    project.git("-C", "lib", "switch", "-qc", "other")
+    project.host("sh", "-ec", re.search("first: (git .*)", project.cerco("undo").stderr)[1])
+    assert project.cerco("undo").returncode == 0
+    assert project.git("-C", "lib", "log", "-1", "--format=%s") == "source"
+
+
+def test_a_run_that_ruins_a_split_index_can_be_undone(project):
+    project.git("config", "core.splitIndex", "true")
+    project.git("update-index", "--split-index")
+    project.host("sh", "-c", "touch -d '1 hour ago' README src/*; git status; touch README")
+    project.sh("touch wanted")
+    project.sh("git status; rm .git/sharedindex.*")
+    project.cerco("undo")
+    assert project.git("status", "--short") == "?? wanted"
+
+
+def test_an_undo_may_remove_the_current_folder(project):
+    project.sh("mkdir new; touch new/file")
+    result = project.cerco("undo", cwd=project.ws / "new")
+    assert (result.returncode, (project.ws / "new").exists()) == (0, False), result.stderr

@@ -21,6 +21,7 @@ from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import say
 from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import way_in
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import APPROVED
 from cerco.core.policy.settings import Settings, Source
@@ -39,6 +40,7 @@ class ApprovedAccess:
         """`prove` raises unless an experimental backend has passed its probes on this machine."""
         self._run, self._workspace, self._options = run, workspace, options
         self._host, self._prove = host, prove
+        self._way_in = way_in(workspace, host, Disk(), options.workspace)
         self._hosts_for_once: list[str] = []
         self.lock = RLock()  # held from choosing the launch until its command is on its way
         self.has_run = self.is_closed = False
@@ -73,6 +75,7 @@ class ApprovedAccess:
             disk,
             permissive=permissive,
             extra=extra,
+            way=self._way_in,
         )
 
     def start(

@@ -6,12 +6,13 @@ version of such a file.
 
 import contextlib
 import os
+from bisect import bisect_left
 
 from cerco.core.git.checkouts import data_of, git_folder_of
 from cerco.core.git.index import LARGEST_INDEX
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small, replace_file
-from cerco.core.host.paths import ancestors, name_of
+from cerco.core.host.paths import ancestors
 from cerco.core.host.text import printable, shell_word
 from cerco.core.policy.loader.git import denied_in_work_tree
 from cerco.core.policy.perimeter import Perimeter
@@ -54,13 +55,26 @@ def _tracked(paths: list[str], top: str, git_folder: str) -> list[str]:
         index = read_small(f"{git_folder}/index", LARGEST_INDEX) if paths else b""
     except OSError:
         return []
+    names = {os.fsencode(path.removeprefix(f"{top}/")): path for path in paths}
+    is_split = b"link\0" in index
     # Most denied files are untracked. Only version 4 and a split index lack some of the names.
-    has_every_name = index[7:8] != b"\4" and b"link\0" not in index
-    names = (os.fsencode(name_of(path)) + end for path in paths for end in (b"\0", b"/"))
-    if has_every_name and len(paths) <= _MOST_SOUGHT and not any(name in index for name in names):
+    is_plain = index[7:8] != b"\4" and not is_split and len(names) <= _MOST_SOUGHT
+    if is_plain and not any(name in index for name in names):
         return []
-    from cerco.core.git.index_marks import entries_of
+    listed = sorted(_names_in(index, git_folder if is_split else ""))
 
-    listed = {os.fsdecode(each.name) for each in entries_of(git_folder, index) or ()}
-    listed |= {folder[1:] for name in listed for folder in ancestors(f"/{name}")}
-    return [path for path in paths if path.removeprefix(f"{top}/") in listed]
+    def is_listed(name: bytes) -> bool:
+        itself, within = bisect_left(listed, name), bisect_left(listed, name + b"/")
+        is_folder = any(each.startswith(name + b"/") for each in listed[within : within + 1])
+        return is_folder or listed[itself : itself + 1] == [name]
+
+    return [path for name, path in names.items() if is_listed(name)]
+
+
+def _names_in(index: bytes, folder_of_shared_part: str) -> list[bytes]:
+    from cerco.core.git.index_marks import entries_of
+    from cerco.undo.git_index import paths_in
+
+    if folder_of_shared_part:
+        return [entry.name for entry in entries_of(folder_of_shared_part, index) or ()]
+    return paths_in(index) or []

@@ -15,7 +15,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.host.text import printable, quoted, say, shell_word
-from cerco.core.policy.loader.workspace import current_folder, resolve_workspace
+from cerco.core.policy.loader.workspace import current_folder, is_current_folder, resolve_workspace
 from cerco.errors import UsageError
 from cerco.undo import notices, outside_refs, points, run_recording
 from cerco.undo.audit import log_action
@@ -185,7 +185,8 @@ def say_what_else_waits(chosen: ChosenRun, verb: str) -> None:
 
 def say_what_moved_outside(chosen: ChosenRun) -> bool:
     """Names git's references that no undo can put back. Returns whether there are any."""
-    lines = outside_refs.ways_back(chosen.store, chosen.run, current_folder())
+    is_here = is_current_folder(chosen.store.workspace)
+    lines = outside_refs.ways_back(chosen.store, chosen.run, is_here=is_here)
     for line in lines:
         say(line)
     return bool(lines)
@@ -306,7 +307,7 @@ def apply_or_undo(chosen: ChosenRun, verb: str, conflicts: Conflicts) -> int:
     else:
         what = f"Went back to {chosen.point.id}" if chosen.point else f"Undid {chosen.run.id}"
         done = f"{what}: {_name_what_went(made, chosen)}"
-    is_the_default = chosen.run.state != "running" and chosen.store.workspace == current_folder()
+    is_the_default = chosen.run.state != "running" and is_current_folder(chosen.store.workspace)
     undo = "cerco undo" if is_the_default else f"cerco undo {made.run}"
     printing.line(f"{done}. To take that back: {undo}")
     return 0

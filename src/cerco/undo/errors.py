@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 
 from cerco.core.host.text import printable, shell_word
+from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.errors import ChangesError
 
 VANISHED = "the run may have moved or removed something that is not in the checkpoint"
@@ -49,10 +50,12 @@ class OtherBranchError(ConflictError):
     def __str__(self) -> str:
         branch = self._head.removeprefix("refs/heads/")
         option = "--detach " if branch == self._head else "-- " if branch.startswith("-") else ""
-        place = "" if self._git_folder == ".git" else f" in {printable(self._git_folder)}"
+        top = self._git_folder.removesuffix("/.git")
+        git = "git" if is_current_folder(top) else f"git -C {shell_word(top)}"
         return (
-            f"nothing was changed, because the run was on {printable(branch)}{place}, which is no "
-            f"longer checked out. Switch back first: git switch {option}{shell_word(branch)}"
+            f"nothing was changed, because the run was on {printable(branch)}, which is no longer "
+            "checked out. If you renamed it, rename it back for now. Otherwise switch back first: "
+            f"{git} switch {option}{shell_word(branch)}"
         )
 
 

@@ -28,6 +28,7 @@ _FOLDERS = ("refs/heads", "refs/tags")
 _STASH = "refs/stash@"
 _MOST_FILES = 100_000
 _MOST_NAMED = 50
+_LARGEST_LOOSE = 4096  # bytes in a reference's own file
 
 
 class Move(NamedTuple):
@@ -48,6 +49,8 @@ def note_start(store: CheckpointStore, run: RunRecord) -> None:
     data = disk.resolve(data_of(git_folder)).path
     if any(is_within(data, path) for path in run.boundary["writable"]):
         start = {"git_folder": git_folder, "data": data, "refs": _read_refs(git_folder, data)}
+        others = (folder for folder in git_folders_of(data) if folder != git_folder)
+        start["others"] = {folder: len(moves_in(f"{folder}/logs/HEAD")) for folder in others}
         store.write(f"logs/{run.id}.refs", light_json.dumps(start))
 
 
@@ -64,12 +67,12 @@ def with_moves(store: CheckpointStore, run: RunRecord) -> RunRecord:
         return run
     from cerco.undo.idle import idle_periods
 
-    idle, elsewhere = idle_periods(store, run.id), _moved_by_other_work_trees(git_folder, data)
+    idle, elsewhere = idle_periods(store, run.id), _reached_in(start.get("others", {}))
     moves = []
     for name in names:
         file = f"{git_folder}/HEAD" if name == "HEAD" else f"{data}/{name}"
         is_the_persons = _was_written_in(file, idle)
-        if not is_the_persons and (name, after.get(name)) not in elsewhere:
+        if not is_the_persons and (name == "HEAD" or after.get(name) not in elsewhere):
             moves.append(Move(name, before.get(name, ""), after.get(name, "")))
     # A run can make any number of names, and each command reads the record. No lost name is cut.
     moves = [m for m in moves if m.old] + [m for m in moves if not m.old][:_MOST_NAMED]
@@ -87,14 +90,14 @@ def still_moved(store: CheckpointStore, run: RunRecord) -> list[Move]:
     return [move for move in moves if now.get(move.name, "") != move.old]
 
 
-def ways_back(store: CheckpointStore, run: RunRecord, here: str) -> list[str]:
-    """Names each move with the command for it, for a person in the folder `here`."""
+def ways_back(store: CheckpointStore, run: RunRecord, *, is_here: bool) -> list[str]:
+    """Names each move with the command for it, for a person in the workspace if `is_here`."""
     if run.state == "running":
         run = with_moves(store, run)
     moves = still_moved(store, run)
     if not moves:
         return []
-    git = "git" if is_within(here, store.workspace) else f"git -C {shell_word(store.workspace)}"
+    git = "git" if is_here else f"git -C {shell_word(store.workspace)}"
     now = _read_refs(*run.outside_git)
     # HEAD can return only to a branch that is back, and must leave a branch before that goes.
     moves.sort(key=lambda move: (not move.old, move.name == "HEAD"))
@@ -120,27 +123,24 @@ def _way_back(move: Move, git: str, head: str) -> str:
             return f"the stash lost {old[:12]}: {git} stash store -m restored {old}"
         return f"the stash gained {move.new[:12]}, which you may drop. See: {git} stash list"
     if not move.old:
-        return f"{printable(move.name)} is new: {git} update-ref -d {name}"
+        return f"{printable(move.name)} is new: {git} update-ref --no-deref -d {name}"
     # The index is outside too, and `reset` makes it match without touching a file.
     if move.old.startswith("refs/"):
         return f"HEAD was on {printable(move.old)}: {git} symbolic-ref HEAD {old} && {git} reset"
-    if move.name == "HEAD":
-        command = f"{git} update-ref --no-deref HEAD {old} && {git} reset"
-    elif move.name == head:
-        command = f"{git} reset {old}"
-    else:
-        command = f"{git} update-ref {name} {old}"
+    command = f"{git} update-ref --no-deref {name} {old}"
+    if move.name in ("HEAD", head):
+        command += f" && {git} reset"
     return f"{printable(move.name)} was at {old[:12]}: {command}"
 
 
 def _read_refs(git_folder: str, data: str) -> dict[str, str]:
     """Returns the value of each branch, tag and entry of the stash, and of HEAD."""
     refs = {}
-    for line in _text_of(f"{data}/packed-refs").split("\n"):
+    for line in _text_of(f"{data}/packed-refs", LARGEST_TABLE).split("\n"):
         value, _, name = line.partition(" ")
         if name.startswith(_FOLDERS) and "\0" not in name and _is_commit(value):
             refs[name] = value
-    pending = list(_FOLDERS)
+    pending = list(reversed(_FOLDERS))  # so that a flood of tags cannot crowd out the branches
     for _ in range(_MOST_FILES):
         if not pending:
             break
@@ -148,6 +148,8 @@ def _read_refs(git_folder: str, data: str) -> dict[str, str]:
         path = f"{data}/{name}"
         if _is_commit(value := _text_of(path)) and not name.endswith(".lock"):
             refs[name] = value
+        elif value:  # it has become a symbolic reference, or is damaged
+            refs.pop(name, None)
         elif not fs.path.islink(path):
             with contextlib.suppress(OSError):
                 pending += [f"{name}/{each}" for each in fs.listdir(path)]
@@ -166,13 +168,13 @@ def checked_out_in(git_folder: str) -> str:
     return head if _is_commit(head) else ""
 
 
-def _moved_by_other_work_trees(git_folder: str, data: str) -> set[tuple[str, str]]:
-    """Work goes on in those meanwhile. Returns each one's branch, with where it last took that."""
-    found = set()
-    for folder in git_folders_of(data):
-        if folder != git_folder and (moves := moves_in(f"{folder}/logs/HEAD")):
-            found.add((checked_out_in(folder), moves[-1][1].decode()))
-    return found
+def _reached_in(others: dict[str, int]) -> set[str]:
+    """Work goes on in the other work trees meanwhile. Returns the commits that it has led to.
+
+    `others` has the git folder of each that was there at the start, with the length of its reflog.
+    """
+    logs = (moves_in(f"{folder}/logs/HEAD")[length:] for folder, length in others.items())
+    return {commit.decode() for moves in logs for _, commit in moves}
 
 
 def _was_written_in(file: str, periods: list[tuple[int, int]]) -> bool:
@@ -187,8 +189,8 @@ def _is_commit(value: str) -> bool:
     return is_object_name(os.fsencode(value))
 
 
-def _text_of(path: str) -> str:
+def _text_of(path: str, limit: int = _LARGEST_LOOSE) -> str:
     try:
-        return read_small(path, LARGEST_TABLE).decode("utf-8", "surrogateescape").strip()
+        return read_small(path, limit).decode("utf-8", "surrogateescape").strip()
     except (OSError, ValueError):
         return ""

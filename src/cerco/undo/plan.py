@@ -133,7 +133,8 @@ class _Planning:
                 continue
             in_folder = (edit for edit in self._wanted if edit.path.startswith(folder + b"/"))
             if edited := [os.fsdecode(e.path) for e in in_folder if self._planner.is_edited(e)]:
-                raise OtherBranchError(edited, os.fsdecode(folder), head)
+                git_folder = f"{self._store.workspace}/{os.fsdecode(folder)}"
+                raise OtherBranchError(edited, git_folder, head)
 
     def _spare_objects(self, in_use: set[bytes]) -> set[bytes]:
         """Leaves git's objects in the repositories that are in use, and returns their paths."""

@@ -233,8 +233,8 @@ def _is_index(edit: Edit) -> bool:
 
 
 def _is_shared_index(edit: Edit, edits: Edits) -> bool:
-    """As it writes a split index, git may add a shared part and remove old ones. It edits none."""
-    is_shared = basename(edit.path).startswith(b"sharedindex.") and len(edit.sides) == 1
+    """As it writes a split index, git may add a shared part. Removing one may ruin the index."""
+    is_shared = basename(edit.path).startswith(b"sharedindex.") and edit.before is None
     index = edits.at(folder_of(edit.path) + b"/index") if is_shared else None
     return index is not None and _is_index(index)
 

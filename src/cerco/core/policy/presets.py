@@ -51,6 +51,14 @@ USER_CREDENTIALS = """
     ~/snap/thunderbird ~/.var/app
 """
 
+# The person's shells run these unasked. A dotfile manager may have linked them into a workspace.
+SHELL_FILES = """
+    ~/.profile ~/.bash_profile ~/.bash_login ~/.bashrc ~/.bash_aliases ~/.bash_logout
+    ~/.zshenv ~/.zprofile ~/.zshrc ~/.zlogin ~/.zlogout $ZDOTDIR/.zshenv $ZDOTDIR/.zprofile
+    $ZDOTDIR/.zshrc $ZDOTDIR/.zlogin $ZDOTDIR/.zlogout $config/fish/config.fish $config/fish/conf.d
+    $config/fish/functions
+"""
+
 
 class Preset(NamedTuple):
     """A named part of a policy. Each list in it is one string, with white space between entries."""

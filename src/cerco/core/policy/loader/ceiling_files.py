@@ -29,6 +29,7 @@ class OwnRules(NamedTuple):
     doubtful: list[Rule]  # grants through a link that an agent could have aimed
     globs: list[Glob]
     whole_folders: list[Rule]
+    warnings: list[str]
 
 
 def resolve_own(
@@ -56,6 +57,7 @@ def resolve_own(
         doubtful,
         list(dict.fromkeys(glob._replace(name=CEILING) for each in found for glob in each.globs)),
         [rule for each in found for rule in each.whole_folders],
+        [warning for each in found for warning in each.warnings],
     )
 
 
@@ -157,6 +159,7 @@ def intersect(perimeter: Perimeter, ceiling: Ceiling, own: OwnRules, disk: Disk)
 
 
 def _warnings(asked: RuleTable, given: RuleTable, own: OwnRules, file: str) -> Iterator[str]:
+    yield from own.warnings
     for rule in own.doubtful:
         if rule.name != "files.read":
             yield (

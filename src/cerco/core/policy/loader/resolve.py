@@ -20,8 +20,8 @@ from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, g
 from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
 from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
-from cerco.core.policy.loader.view import hidden_editables, refuse_stray_writes
-from cerco.core.policy.loader.workspace import is_entered_as_settings, links_on_the_way_in
+from cerco.core.policy.loader.view import hidden_editables, links_to_workspace, refuse_stray_writes
+from cerco.core.policy.loader.workspace import WayIn, way_in
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import AGENT_PRESETS, presets_in_force
@@ -45,12 +45,14 @@ def load_perimeter(
     permissive: bool = False,
     extra: Sequence[Source] = (),
     stands_alone: bool = False,
+    way: WayIn | None = None,
 ) -> Perimeter:
     """`workspace` is a resolved path. A `policy` is used in place of the project's file.
 
     `as_if_trusted` is for showing a policy to the person who is about to trust it.
     `permissive` gives the little that this mode still enforces. `extra` sources follow the flags.
     A workspace that `stands_alone` does not bring the repository that it lies in.
+    `way` is how the person reached it, which by default goes by `$PWD`.
     """
     ceiling = _load_ceiling(disk)
     trust = TrustStore(workspace, host, disk)
@@ -68,7 +70,8 @@ def load_perimeter(
     sources += display.grants if display else []
     sources += _push_grants(sources, workspace, host, disk)
 
-    loader = _Loader(workspace, sources, ceiling, trust, host, disk, stands_alone=stands_alone)
+    way = WayIn() if stands_alone else way or way_in(workspace, host, disk)
+    loader = _Loader(workspace, sources, ceiling, trust, host, disk, way, stands_alone=stands_alone)
     if not as_if_trusted:
         loader.check_trust()
     table = loader.file_rules()
@@ -94,6 +97,7 @@ class _Loader:
         trust: TrustStore,
         host: Host,
         disk: Disk,
+        way: WayIn,
         *,
         stands_alone: bool,
     ) -> None:
@@ -105,16 +109,17 @@ class _Loader:
         self._presets = presets_in_force(self._extends)
         layout = git.discover(workspace, host, disk)
         self._git = git.standing_alone(layout) if stands_alone else layout
-        self._links_in = () if stands_alone else links_on_the_way_in(workspace, host, disk)
-        self._hidden_top = ""
-        if self._git.top and is_entered_as_settings(workspace, self._git.top, host, disk):
-            self._hidden_top, self._git = self._git.top, layout._replace(top=None, shared=None)
+        self._way, self._top = way, self._git.top
+        # Somebody whom a link such as ~/.config/nvim has led into a part of a repository may not
+        # know of the rest. That holds their other dotfiles, with the secrets in those.
+        if self._top and any(each.startswith(f"{self._top}/") for each in way.settings):
+            self._git = layout._replace(top=None, shared=None)
         self._written = [self._resolve(each) for each in sources]
         self._builder = self._builder_for(self._presets)
 
     def _resolve(self, source: Source) -> WrittenRules:
         is_users = source.file == f"{self._host.config_folder}/{PROJECT_FILE}"
-        top = self._git.top if is_users else None
+        top = self._top if is_users else None
         return resolve_written(source, self._workspace, self._home, self._disk, top)
 
     def _builder_for(self, presets: Sequence[str]) -> TableBuilder:
@@ -196,7 +201,7 @@ class _Loader:
             globs=tuple(glob for each in self._written for glob in each.globs),
             read_globs=tuple(glob for each in self._written for glob in each.read_globs),
             protected_links=self._builder.protected_links(table),
-            shown_links=(*self._builder.shown_links(), *self._links_in),
+            shown_links=self._shown_links(self._builder, table),
             git_roots=tuple(filter(table.is_writable, self._git.roots)),
             state_folder=disk.resolve(host.state_folder).path,
             cache_path=disk.resolve(host.folders.cache).path,
@@ -217,16 +222,20 @@ class _Loader:
         )
         warnings = [warning for each in self._written for warning in each.warnings]
         warnings += hidden_editables(perimeter, disk)
-        if self._hidden_top and not table.governing(self._hidden_top).is_readable:
+        if self._top and not self._git.top and not table.governing(self._top).is_readable:
             warnings.append(
-                f"a link has led here into {perimeter.short(self._hidden_top)}, whose other files "
-                "and git data stay hidden. To show them, start from the real path: cd -P ."
+                f"a link has led here into {perimeter.short(self._top)}, whose other files "
+                "and git data stay hidden. To show them, use the real path, as after `cd -P .`"
             )
         if missing := git.missing_from(table, self._git, disk):
             from cerco.core.policy.loader.git_outside import still_hidden
 
             warnings += still_hidden(missing, perimeter, disk)
         return perimeter.with_warnings(warnings)
+
+    def _shown_links(self, builder: TableBuilder, table: RuleTable) -> tuple[str, ...]:
+        own = links_to_workspace(self._way, table, self._host, self._disk)
+        return (*builder.shown_links(), *own)
 
     def with_network(self, perimeter: Perimeter) -> Perimeter:
         """Adds the hosts and credentials, including those of the presets for coding agents."""
@@ -255,7 +264,7 @@ class _Loader:
             rules=table,
             globs=(),
             protected_links=builder.protected_links(table),
-            shown_links=(*builder.shown_links(), *self._links_in),
+            shown_links=self._shown_links(builder, table),
             git_roots=tuple(filter(table.is_writable, self._git.roots)),
             cache_variables={**cache_variables(presets), **perimeter.cache_variables},
         )
@@ -271,7 +280,7 @@ class _Loader:
 
     def with_git(self, perimeter: Perimeter) -> Perimeter:
         """What the judge decides depends on the final rules, so this follows the ceiling."""
-        judged = git.judged_in(perimeter, self._git, self._disk)
+        judged = git.judged_in(perimeter, self._git, self._host, self._disk)
         perimeter = perimeter._replace(judged=judged, signs_commits=self._git.signs_commits)
         return perimeter.with_warnings(displaced_warnings(self._sources))
 

@@ -27,8 +27,7 @@ from cerco.core.policy.loader.tool_settings import (
     remembers_login,
 )
 from cerco.core.policy.loader.toolchains import Toolchains
-from cerco.core.policy.loader.view import PROJECT_ENVIRONMENTS
-from cerco.core.policy.loader.workspace import shell_files_in
+from cerco.core.policy.loader.view import PROJECT_ENVIRONMENTS, shell_files_in
 from cerco.core.policy.presets import (
     BASE,
     MOVED_CREDENTIALS,
@@ -409,7 +408,7 @@ class _BuiltInRules:
         # Under Linux git can write its config anyway, through the judge.
         is_open = "git-config" in self._presets and sys.platform != "linux"
         configs = () if is_open else git.configs
-        shells = shell_files_in(self._workspace, self._home, disk)
+        shells = shell_files_in(self._workspace, self._host, disk)
         for path in (*startup, *shells, *configs, *git.executed):
             yield _rule(path, "read", "protected", disk)
 

@@ -9,7 +9,9 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, child_of, is_within, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.policy.loader.toolchains import editable_paths
+from cerco.core.policy.loader.workspace import WayIn
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import SHELL_FILES, expand_paths
 from cerco.core.policy.rules import CEILING, Rule, RuleTable
 
 PROJECT_ENVIRONMENTS = (".venv", "venv")
@@ -47,6 +49,33 @@ def refuses_writes(rule: Rule, rules: RuleTable, disk: Disk) -> bool:
         return False
     entry = disk.entry(rule.path)
     return entry.kind == "folder" if rule.level == "deny" else not entry.exists
+
+
+def shell_files_in(workspace: str, host: Host, disk: Disk) -> list[str]:
+    """The start-up files of the person's shells that lead into the workspace, or through it."""
+    found = []
+    for path in expand_paths(SHELL_FILES, host.folders, host.environ):
+        real, links = disk.resolve(path)
+        if any(is_within(step, workspace) for step in (real, *links)):
+            found.append(path)
+    return found
+
+
+def links_to_workspace(way: WayIn, rules: RuleTable, host: Host, disk: Disk) -> list[str]:
+    """The links to show, so that the workspace is there by the path that the person knows.
+
+    One such as ~/.config must not take the place of the private home's own folder. If it leads to
+    a hidden folder it does not, since `links_to_make` then links the entries that are shown.
+    """
+    home = disk.resolve(host.folders.home).path
+    bases = [home + each.removeprefix(host.folders.home) for each in host.folders[1:]]
+
+    def displaces(link: str) -> bool:
+        is_tools = parent_of(link) == home and link.startswith(f"{home}/.")
+        is_base = link.startswith(f"{home}/") and any(is_within(base, link) for base in bases)
+        return (is_tools or is_base) and not _is_hidden(disk.resolve(link).path, rules)
+
+    return [link for link in way.links if disk.entry(link).kind == "link" and not displaces(link)]
 
 
 def as_seen(written: str, rules: RuleTable, disk: Disk) -> str:

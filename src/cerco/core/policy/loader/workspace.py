@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, working_folder
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import is_within, named_by, root_of, typed
 from cerco.core.host.text import native, printable
 from cerco.errors import UsageError
-
-_SHELL_FILES = """
-    .profile .bash_profile .bash_login .bashrc .bash_aliases .zshenv .zprofile .zshrc .zlogin
-    .config/fish/config.fish
-"""
 
 
 def current_folder() -> str:
@@ -73,29 +68,29 @@ def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
     return workspace
 
 
-def links_on_the_way_in(workspace: str, host: Host, disk: Disk) -> Sequence[str]:
-    """The links in the path by which the person's shell knows the workspace, as in `$PWD`."""
-    named = named_by(host.environ.get("PWD", ""))
-    if sys.platform == "win32" or not named:
-        return ()
-    folder, links = disk.resolve(named)
-    return links if is_within(folder, workspace) or is_within(workspace, folder) else ()
+class WayIn(NamedTuple):
+    """The links by which the person has reached the workspace.
 
-
-def is_entered_as_settings(workspace: str, top: str, host: Host, disk: Disk) -> bool:
-    """Whether a link such as ~/.config/nvim has led the person into a part of the repository `top`.
-
-    They may not know of the rest, which holds their other dotfiles, with the secrets in those.
+    It is found once for a sandbox, since the agent or the person may change those links later.
     """
+
+    links: tuple[str, ...] = ()
+    # Where those of them lead that stand for a tool's settings, as ~/.config/nvim does.
+    settings: tuple[str, ...] = ()
+
+
+def way_in(workspace: str, host: Host, disk: Disk, named: str = "") -> WayIn:
+    """Goes by the shell's `$PWD`, and by the path with which the workspace was `named`."""
+    if sys.platform == "win32":
+        return WayIn()
+    shells = named_by(host.environ.get("PWD", ""))
+    if named.startswith("~/"):
+        named = host.folders.home + named[1:]
+    ways = [shells, named if named.startswith("/") else named and shells and f"{shells}/{named}"]
+    links: dict[str, None] = {}
+    for folder, on_the_way in map(disk.resolve, filter(None, ways)):
+        if is_within(folder, workspace) or is_within(workspace, folder):
+            links |= dict.fromkeys(on_the_way)
     home = disk.resolve(host.folders.home).path
-    return any(
-        is_within(disk.resolve(link).path, top) and disk.resolve(link).path != top
-        for link in links_on_the_way_in(workspace, host, disk)
-        if (link.startswith(f"{home}/.") or link == f"{home}/bin") and not is_within(link, top)
-    )
-
-
-def shell_files_in(workspace: str, home: str, disk: Disk) -> list[str]:
-    """The start-up files of the person's shells that lead into the workspace."""
-    paths = (f"{home}/{name}" for name in _SHELL_FILES.split())
-    return [path for path in paths if is_within(disk.resolve(path).path, workspace)]
+    of_tools = (link for link in links if link.startswith(f"{home}/.") or link == f"{home}/bin")
+    return WayIn(tuple(links), tuple(disk.resolve(link).path for link in of_tools))

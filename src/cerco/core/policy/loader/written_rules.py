@@ -52,13 +52,11 @@ def resolve_written(
     above = [each for each in ancestors(workspace) if top and is_within(each, top)]
     for written in settings.deny:
         resolver.add_deny(written)
-    for folder in (resolver.folder, *above):
-        resolver.folder = folder
-        for written in settings.deny:
-            if written.startswith("/"):
-                resolver.add_deny_as_in_gitignore(written)
-            elif folder in above and not written.startswith("~"):
-                resolver.add_deny(written)
+    for written in (each for each in settings.deny if each.startswith("/")):
+        resolver.add_deny_as_in_gitignore(written)
+    for folder in above:
+        for written in (each for each in settings.deny if not each.startswith("~")):
+            resolver.add_deny_from_above(written, folder, workspace)
     return resolver.found
 
 
@@ -69,7 +67,7 @@ class _Resolver:
         self.found = WrittenRules(
             source, rules=[], globs=[], whole_folders=[], read_globs=[], warnings=[]
         )
-        self._label, self.folder, self._home, self._disk = source.label, folder, home, disk
+        self._label, self._folder, self._home, self._disk = source.label, folder, home, disk
 
     def add_write(self, written: str) -> None:
         self._add("write", written, self._locate(written)[0])
@@ -118,10 +116,33 @@ class _Resolver:
         if self._may_match(written) or not self._may_match(relative):
             return
         self.add_deny(relative)
-        warning = (
+        self._warn(
             f"{self._label}: files.deny has {quoted(written)}, which only the project has, so that "
             f"is hidden. If you mean it, write {quoted(relative)}; if not, {quoted('/.' + written)}"
         )
+
+    def add_deny_from_above(self, written: str, folder: str, workspace: str) -> None:
+        """It is left out where it would hide the workspace, which the person has chosen."""
+        outer = _Resolver(self.found.source, folder, self._home, self._disk)
+        if written.startswith("/"):
+            outer.add_deny_as_in_gitignore(written)
+        else:
+            outer.add_deny(written)
+        found = outer.found
+        hides = [is_within(workspace, rule.path) for rule in found.rules]
+        if any(hides) or any(glob.covers(workspace) for glob in found.globs):
+            self._warn(
+                f"{self._label}: files.deny has {quoted(written)}, which matches the way to this "
+                "workspace, so it does not hide the rest of the repository"
+            )
+            return
+        self.found.rules.extend(found.rules)
+        self.found.globs.extend(found.globs)
+        self.found.whole_folders.extend(found.whole_folders)
+        for warning in found.warnings:
+            self._warn(warning)
+
+    def _warn(self, warning: str) -> None:
         if warning not in self.found.warnings:
             self.found.warnings.append(warning)
 
@@ -155,10 +176,10 @@ class _Resolver:
         except ValueError as error:
             raise PolicyError(f"{self._label}: cannot use {quoted(path)}: {error}.") from None
         if path.startswith("/") and path != "/":
-            path = fs.path.join(self.folder, path)  # on Windows, it may lack a drive
+            path = fs.path.join(self._folder, path)  # on Windows, it may lack a drive
         if path == "~" or path.startswith("~/"):
             return _spellings(self._home, path[2:], self._disk)
-        return _spellings("" if path.startswith("/") else self.folder, path, self._disk)
+        return _spellings("" if path.startswith("/") else self._folder, path, self._disk)
 
 
 def _matcher_of(part: str) -> Callable[[str], object]:
