@@ -2,9 +2,11 @@
 
 import json
 import re
+import threading
 
 import pytest
 
+from cerco.gateway.maintenance import forget as forgetting
 from desk import wait_until
 from gateway.office import refund
 from gateway.standins import Telegram, add_model, do, obedient
@@ -134,3 +136,59 @@ def test_a_shared_session_that_may_hold_their_data_ends_and_is_counted(gateway, 
     if not is_serving:
         office.start()
     chat.heard("-5", "The request expired")
+
+
+def test_no_restore_opens_a_shared_session_that_forget_ended(gateway, office):
+    chat = carol_works(office)
+    settle(office)
+    gateway("backup", office.folder, file := office.desk.root / "backup")
+    chat.deliver(do(["write_file", {"path": "minutes", "content": "x"}]), sender=CAROL, **GROUP)
+    forget(gateway, office, DAVE)
+    office.stop()
+    assert gateway("restore", file, office.folder)[0] == 0
+    assert not office.sql("SELECT 1 FROM sessions WHERE state = 'open'")
+
+
+def test_a_sender_who_keeps_reconnecting_is_erased_in_part_and_named(gateway, office, monkeypatch):
+    monkeypatch.setattr(forgetting, "_PATIENCE", 4)
+    add_model(office)
+    user, stop = office.start().visitor("billing-user"), threading.Event()
+    user.say("my-illness")
+
+    def reconnect():
+        while not stop.wait(0.05):
+            user.post("/v1/sessions", {"conversation": "again"})
+
+    (client := threading.Thread(target=reconnect)).start()
+    try:
+        status, said = gateway("forget", office.folder, "--sender", "billing-user")
+    finally:
+        stop.set()
+        client.join()
+    assert status == 125 and "still active" in said and "Revoke their token" in said
+    assert holders(office, "my-illness") == []
+    office.stop()
+    forget(gateway, office, "billing-user")
+    assert not office.sql("SELECT 1 FROM sessions")
+
+
+@pytest.mark.parametrize("reason", ["no", "99"])
+def test_a_short_reason_goes_only_from_where_the_gateway_put_it(gateway, office, reason):
+    reply = "There is no refund of 99"
+
+    def script(sent):
+        return obedient(sent) if "DO " in sent[-1]["content"] else {"content": reply}
+
+    chat = telegram(office, script)
+    office.start()
+    chat.deliver(do(refund("A", 99)), sender=CAROL, **GROUP)
+    chat.deliver(f"reject {office.pending()} {reason}", sender=APPROVER)
+    settle(office)
+    chat.deliver(do(refund("A", 99)), sender=CAROL, **GROUP)
+    settle(office)
+    copies = (f"Reason: {reason}", f"reason: {reason}", f"this call. {reason}", f':"{reason}"')
+    assert all(holders(office, copy) for copy in copies)
+    forget(gateway, office, APPROVER)
+    assert not any(holders(office, copy) for copy in copies)
+    for turn in office.sql("SELECT * FROM turns"):
+        assert turn["reply"] == reply and "refund of 99 EUR" in turn["notice"]

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from desk import wait_until
 from gateway.office import Visitor, denial, refund
 from gateway.standins import Telegram, add_model, do
 
@@ -148,3 +149,97 @@ def test_someone_who_returns_after_being_forgotten_is_not_paid_twice(gateway, of
     office.start()
     pay(user)
     assert len(office.received(REFUNDS)) == 1 and not office.sql("SELECT 1 FROM memory")
+
+
+@pytest.mark.parametrize("tables", ["turns", "writes", "sessions", "writes participants sessions"])
+def test_deleted_rows_come_back_and_no_write_is_repeated(gateway, office, tables):
+    add_model(office)
+    office.connect_payments()
+    user = office.start().visitor("billing-user")
+    user.say("precious")
+    pay(user)
+    file = back_up(gateway, office)
+    office.visitor("support-user").say("later")
+    office.stop()
+    for table in tables.split():
+        office.sql(f"DELETE FROM {table}")
+    restore(gateway, office, file)
+    assert not office.sql("PRAGMA foreign_key_check")
+    office.start()
+    pay(user)
+    assert len(office.received(REFUNDS)) == 1 and user.history()[0]["text"] == "precious"
+
+
+def test_a_deleted_request_comes_back_closed(gateway, office):
+    office.start().visitor("billing-user").call("refund", order="1", amount=99)
+    office.stop()
+    file = back_up(gateway, office)
+    office.sql("DELETE FROM approvals")
+    assert "outcome unknown': 1" in restore(gateway, office, file)
+
+
+@pytest.mark.parametrize("is_old_copy", [False, True])
+def test_a_session_that_only_expired_gets_its_files_back(gateway, office, is_old_copy):
+    office.connect_payments()
+    user = office.start().visitor("billing-user")
+    session = user.post("/v1/sessions", {"conversation": "order-7"}).json()["id"]
+    tools, state = f"/v1/sessions/{session}/tools", office.folder / "state"
+    office.stop()
+    shutil.copytree(state, office.desk.root / "old")
+    office.start()
+    user.post(f"{tools}/write_file", {"path": "work", "content": "kept"})
+    office.stop()
+    file = back_up(gateway, office)
+    if is_old_copy:
+        shutil.rmtree(state)
+        shutil.copytree(office.desk.root / "old", state)
+    office.sql("UPDATE sessions SET active = active - 200000")
+    office.start()
+    assert wait_until(lambda: office.sql("SELECT 1 FROM sessions WHERE state = 'cleared'"))
+    pay(user)
+    restore(gateway, office, file)
+    user.token = office.start().token("billing-user")
+    assert "kept" in user.post(f"{tools}/read_file", {"path": "work"}).text
+    pay(user)
+    assert len(office.received(REFUNDS)) == 1
+
+
+def test_an_end_on_purpose_outlasts_two_restores_and_is_reported(gateway, office, caplog):
+    user = office.start().visitor("billing-user")
+    user.call("write_file", path="work", content="deleted")
+    file = back_up(gateway, office)
+    user.request("DELETE", f"/v1/sessions/{user.session}")
+    for _ in range(2):
+        caplog.clear()
+        restore(gateway, office, file)
+        assert not list(office.folder.glob("state/sessions/*/work"))
+        assert "backup: 1. Restoring into a new folder" in caplog.text
+    gateway("restore", file, folder := office.desk.home / "new")
+    assert list(folder.glob("state/sessions/*/work"))
+
+
+def test_a_database_that_gave_out_a_turns_number_again_does_not_continue(gateway, office):
+    add_model(office)
+    user = office.start().visitor("billing-user")
+    user.say("one")
+    first = back_up(gateway, office, "first")
+    user.say("precious")
+    second = back_up(gateway, office, "second")
+    lose_database(office)
+    restore(gateway, office, first)
+    user.token = office.start().token("billing-user")
+    user.say("other")
+    assert "worst is assumed" in restore(gateway, office, second)
+    assert [x["text"] for x in office.sql("SELECT text FROM turns")] == ["one", "precious"]
+
+
+def test_a_session_that_an_mcp_client_ended_stays_ended(gateway, office):
+    user, headers = office.start().visitor("billing-user"), {"Mcp-Session-Id": "a" * 32}
+    call = {"name": "write_file", "arguments": {"path": "work", "content": "deleted"}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+    user.post("/mcp", message, headers={**headers, "Accept": "application/json, text/event-stream"})
+    assert list(office.folder.glob("state/sessions/*/work"))
+    file = back_up(gateway, office)
+    assert user.request("DELETE", "/mcp", headers=headers).status_code == 204
+    restore(gateway, office, file)
+    assert not list(office.folder.glob("state/sessions/*/work"))

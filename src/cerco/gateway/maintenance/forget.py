@@ -38,24 +38,33 @@ def forget(config: Config, sender: str, channel: str | None) -> Erased:
     with contextlib.closing(Database(config.folder)) as database:
         chain = Chain(database)
         database.run("PRAGMA secure_delete = ON")
-        cleared: list[SessionRecord] = []
+        ended: list[SessionRecord] = []
         sessions = requests = 0
+        deadline = time.monotonic() + _PATIENCE
         # A serving gateway goes on meanwhile, so one more session may have to end after each wait.
         while True:
-            _clear(config, database, cleared, sender)
+            busy = _clear(config, database, ended, sender, deadline)
             with database.transaction(synced=True):
-                known = {session.id for session in cleared}
+                known = {session.id for session in ended}
                 ending = [x for x in _to_end(database, sender, channel) if x.id not in known]
-                if not ending:
-                    erased = _erase(database, chain, sender, channel)
+                for session in ending:
+                    if _is_shared(database, session, sender):
+                        sessions += session.state == "open"
+                        note(chain, "end", session.id)  # so that no restore opens it again
+                    requests += _end(database, session, sender)
+                if not ending or time.monotonic() > deadline:
+                    left = {session.id for session in (*busy, *ending)}
+                    erased = _erase(database, chain, sender, channel, left)
                     _record(database, chain, sender, channel, erased)
                     break
-                for session in ending:
-                    sessions += session.state == "open" and _is_shared(database, session, sender)
-                    requests += _end(database, session, sender)
-            cleared += ending
+            ended += ending
         if any(erased):
             _compact(database)
+    if left:
+        raise StateError(
+            f"this sender is still active, so {len(left)} of their sessions could not be erased. "
+            "All else was. Revoke their token or remove their account, and run this again."
+        )
     return erased._replace(sessions_of_others_ended=sessions, requests_of_others_ended=requests)
 
 
@@ -70,7 +79,7 @@ def forget_again(database: Database, chain: Chain, backed_up: float) -> None:
             if sender := senders.get(digest):
                 for session in _to_end(database, sender, channel):
                     _end(database, session, sender)
-                _erase(database, chain, sender, channel)
+                _erase(database, chain, sender, channel, set())
     _compact(database)
 
 
@@ -151,12 +160,14 @@ def _end(database: Database, session: SessionRecord, sender: str) -> int:
     return others
 
 
-def _clear(config: Config, database: Database, sessions: list[SessionRecord], sender: str) -> None:
-    """A serving gateway must stop their sandboxes and turns first, and then clears them itself.
+def _clear(
+    config: Config, database: Database, sessions: list[SessionRecord], sender: str, deadline: float
+) -> list[SessionRecord]:
+    """Gives the sessions that are not cleared by the deadline.
 
+    A serving gateway must stop their sandboxes and turns first, and then clears them itself.
     It must also finish any turn that follows the sender's decision, which holds their reason.
     """
-    deadline = time.monotonic() + _PATIENCE
     busy = (
         "SELECT 1 FROM sessions WHERE id = ?1 AND state != 'cleared'"
         " UNION SELECT 1 FROM turns WHERE session = ?1 AND state = 'queued'"
@@ -171,26 +182,30 @@ def _clear(config: Config, database: Database, sessions: list[SessionRecord], se
         with contextlib.suppress(FolderInUseError), exclusively(config.folder):
             for session in sessions:
                 clear_session(config, session.id)
-            return
-        is_busy = any(database.one(busy, session.id, time.time()) for session in sessions)
-        if not is_busy and not database.one(following_up, sender):
-            return
-        if time.monotonic() > deadline:
-            raise StateError("the gateway is still ending this sender's sessions. Run this again.")
+            return []
+        sessions = [x for x in sessions if database.one(busy, x.id, time.time())]
+        is_late = time.monotonic() > deadline
+        if not database.one(following_up, sender):
+            if is_late or not sessions:
+                return sessions
+        elif is_late:
+            raise StateError("the gateway is still acting on their decision. Run this again.")
         time.sleep(0.1)
 
 
-def _erase(database: Database, chain: Chain, sender: str, channel: str | None) -> Erased:
+def _erase(
+    database: Database, chain: Chain, sender: str, channel: str | None, spared: set[str]
+) -> Erased:
+    """A session whose folder still exists must be spared, or nothing would lead to that folder."""
     # This comes first, because it reads and amends audit entries that are changed below.
     decisions = erase_verdicts(database, chain, sender, channel)
-    sessions, messages = _sessions_of(database, sender, channel), 0
+    sessions = [x for x in _sessions_of(database, sender, channel) if x.id not in spared]
     entries = {
         x["id"]: x for x in database.all(f"SELECT * FROM audit WHERE {_PERSON}", sender, channel)
     }
-    ending = _to_end(database, sender, channel)
+    ending = [x for x in _to_end(database, sender, channel) if x.id not in spared]
     _erase_summaries(database, sender, channel)
-    for session in sessions:
-        messages += _leave(database, session, sender)
+    messages = sum(_leave(database, session, sender) for session in sessions)
     for session in ending:
         _empty(database, session)
         # Other people's entries in their session hold their arguments and their address.

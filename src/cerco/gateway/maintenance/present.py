@@ -1,28 +1,33 @@
 """Carrying what happened after a backup from the folder's present database into the backup's.
 
-The present database is attached under the name `present`, and is one of two kinds.
+The present database is a copy, attached under the name `present`. Rows are merged by their keys, so
+the backup's stay wherever it lacks them. It is one of two kinds.
 
-- It **continues** the backup: it knows all that the backup knows, and what followed. Its sessions,
-  with their turns, requests and writes, replace the backup's.
-- It has a gap, because it is an older copy or was begun after a loss. It then vouches for nothing,
+- It **continues** the backup, and so its row wins where both have one.
+- It has a gap, because it is an older copy or was begun after a loss. The backup's row then wins,
   but what it does record has still happened: people were forgotten, sessions ended and writes made.
 """
 
 import contextlib
 import shutil
 import sqlite3
+import time
 from pathlib import Path
 
-from cerco.gateway.approvals import ApprovalRecord
+from cerco.gateway.audit import note
 from cerco.gateway.audit_chain import KEY_FILE, Chain
 from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database
 from cerco.gateway.maintenance.backup import Manifest
 from cerco.gateway.maintenance.forget import known_senders
 
-# Sessions come first, because the other tables refer to them.
-_REPLACED_TABLES = (
-    *("sessions", "participants", "turns", "summaries", "files", "writes", "approvals"),
-    *("outbox", "thread_lines", "pauses"),
+_MERGED_TABLES = (
+    *("sessions", "participants", "turns", "files", "writes", "approvals"),
+    *("outbox", "thread_lines", "usage", "summaries", "pauses"),
+)
+# The sessions that were ended on purpose. The host's own notes name theirs as the target.
+_ENDED = (
+    "SELECT iif(session = '', target, session) FROM {}.audit"
+    " WHERE action = 'end' AND outcome != 'refused'"
 )
 # Each finds something that the backup knows, and the present database does not.
 _GAPS = (
@@ -79,7 +84,12 @@ def continues(database: Database, manifest: Manifest) -> bool:
         sql = f"SELECT * FROM ({newest}) EXCEPT SELECT {columns} FROM present.{table}"
         return database.one(sql) is None
 
-    if not has_newest("tokens", "id, created", "created"):
+    # The numbers of turns are given out again after a loss.
+    is_diverged = database.one(
+        "SELECT 1 FROM main.turns ours JOIN present.turns theirs USING (id)"
+        " WHERE (ours.session, ours.received) != (theirs.session, theirs.received)"
+    )
+    if is_diverged or not has_newest("tokens", "id, created", "created"):
         return False
     if has_newest("audit", "id, time", "id"):
         return True
@@ -88,59 +98,89 @@ def continues(database: Database, manifest: Manifest) -> bool:
     return bool(database.one(sql, manifest.time)) and not any(map(database.one, _GAPS))
 
 
-def take_over(database: Database, manifest: Manifest) -> None:
-    """Takes from a database that continues the backup."""
-    for table in _REPLACED_TABLES:
-        database.run(f"DELETE FROM main.{table}")
-        database.run(f"INSERT INTO main.{table} SELECT * FROM present.{table}")
-    database.run(
-        "REPLACE INTO main.tokens SELECT * FROM present.tokens"
-        " WHERE id NOT IN (SELECT id FROM main.tokens WHERE revoked IS NOT NULL)"
-    )
-    database.run("REPLACE INTO main.usage SELECT * FROM present.usage")
-    database.run(
-        "UPDATE main.owner"
-        " SET amnesia_until = coalesce((SELECT amnesia_until FROM present.owner), ?)",
-        manifest.time,
-    )
+def merge(database: Database, chain: Chain, manifest: Manifest, is_continued: bool) -> None:
+    """Foreign keys must be off, or replacing a session would delete the backup's rows of it."""
+    _keep_ended(database, chain)
+    _join_conversations(database, is_continued)
+    if is_continued:
+        _take_over(database, manifest)
+    else:
+        _salvage(database, manifest)
     _keep_numbers(database)
+    for table, row, *_ in database.all("PRAGMA main.foreign_key_check"):
+        database.run(f"DELETE FROM main.{table} WHERE rowid = ?", row)
 
 
-def salvage(database: Database, manifest: Manifest) -> None:
-    """Takes from a database with a gap. Its open requests come along, to be closed and counted."""
+def _keep_ended(database: Database, chain: Chain) -> None:
+    """Ends what was ended on purpose, or may have been because the trail has nothing of it."""
+    ended = _ENDED.format("present")
     database.run(
-        "UPDATE main.sessions SET state = 'ended' WHERE state = 'open'"
-        " AND id IN (SELECT id FROM present.sessions WHERE state != 'open')"
+        f"UPDATE main.sessions SET state = 'ended' WHERE state = 'open' AND id IN ({ended}"
+        " UNION SELECT id FROM present.sessions"
+        " WHERE state != 'open' AND id NOT IN (SELECT session FROM present.audit))"
     )
-    # An older session that the backup lacks was deleted on purpose.
-    database.run(
-        "INSERT OR IGNORE INTO main.sessions SELECT * FROM present.sessions"
-        " WHERE state = 'open' AND created >= ?",
-        manifest.time,
-    )
-    # Where both have a session for one conversation, the backup's stays and gets the records.
+    # The present trail is about to be replaced, and the next restore must know these too.
+    for (session,) in database.all(f"{ended} EXCEPT {_ENDED.format('main')}"):
+        note(chain, "end", session)
+
+
+def _join_conversations(database: Database, is_continued: bool) -> None:
+    """Where both have a session for one conversation, the backup's stays and gets the records."""
+    if not is_continued:
+        database.run("UPDATE present.approvals SET turn = NULL")  # their turns are left behind
     pairs = database.all(
         "SELECT ours.id, theirs.id FROM main.sessions ours JOIN present.sessions theirs"
         " USING (agent, account, channel, conversation, owner, state) WHERE state = 'open'"
     )
     for ours, theirs in pairs:
-        for table, columns in (
-            ("participants", "sender, joined"),
-            ("writes", "key, turn, digest, state, result, doubted, sent_key"),
-        ):
+        if ours != theirs:
+            database.run("UPDATE present.sessions SET state = 'ended' WHERE id = ?", theirs)
+            sql = "UPDATE present.approvals SET session = ? WHERE session = ? AND turn IS NULL"
+            database.run(sql, ours, theirs)
+            sql = "INSERT OR IGNORE INTO main.participants SELECT ?, sender, joined"
+            database.run(f"{sql} FROM present.participants WHERE session = ?", ours, theirs)
             database.run(
-                f"INSERT OR IGNORE INTO main.{table} (session, {columns})"
-                f" SELECT ?, {columns} FROM present.{table} WHERE session = ?",
+                "INSERT OR IGNORE INTO main.writes SELECT ?, key, turn, digest, state, result,"
+                " doubted, sent_key FROM present.writes WHERE session = ?",
                 *(ours, theirs),
             )
-        sql = "SELECT * FROM present.approvals WHERE session = ? AND created >= ?"
-        for row in database.all(sql, theirs, manifest.time):
-            approval = ApprovalRecord(*row)._replace(session=ours, turn=None)
-            # The backup's time is taken before its database is copied, so it may have this one.
-            if not database.one("SELECT 1 FROM main.approvals WHERE id = ?", approval.id):
-                database.insert("approvals", **approval._asdict())
+
+
+def _take_over(database: Database, manifest: Manifest) -> None:
+    # The backup decides about a session that has merely expired or is missing since.
+    revived = "state = 'open' AND id NOT IN (SELECT id FROM present.sessions WHERE state = 'open')"
+    database.run(f"UPDATE main.sessions SET active = ? WHERE {revived}", time.time())
+    database.run(f"REPLACE INTO present.sessions SELECT * FROM main.sessions WHERE {revived}")
+    # The gateway itself deletes or renames these rows once they are out of date.
+    database.run(
+        "DELETE FROM main.writes WHERE key LIKE 'keyless %' AND (state = 'running' OR (session,"
+        " digest) IN (SELECT session, digest FROM present.writes WHERE key LIKE 'doubt %'))"
+    )
+    for table in ("summaries", "pauses"):
+        database.run(f"DELETE FROM main.{table}")
+    for table in _MERGED_TABLES:
+        database.run(f"REPLACE INTO main.{table} SELECT * FROM present.{table}")
+    database.run(
+        "REPLACE INTO main.tokens SELECT * FROM present.tokens"
+        " WHERE id NOT IN (SELECT id FROM main.tokens WHERE revoked IS NOT NULL)"
+    )
+    database.run(
+        "UPDATE main.owner"
+        " SET amnesia_until = coalesce((SELECT amnesia_until FROM present.owner), ?)",
+        manifest.time,
+    )
+
+
+def _salvage(database: Database, manifest: Manifest) -> None:
+    """An older row that the backup lacks was deleted on purpose, so only later ones are taken."""
+    for table, at in ("sessions", "created"), ("participants", "joined"), ("approvals", "created"):
+        sql = f"INSERT OR IGNORE INTO main.{table} SELECT * FROM present.{table} WHERE {at} >= ?"
+        database.run(sql, manifest.time)
+    database.run(
+        "INSERT OR IGNORE INTO main.writes SELECT * FROM present.writes"
+        " WHERE session IN (SELECT id FROM main.sessions WHERE state = 'open')"
+    )
     database.run("INSERT OR IGNORE INTO main.pauses SELECT * FROM present.pauses")
-    _keep_numbers(database)
 
 
 def _keep_numbers(database: Database) -> None:

@@ -6,6 +6,7 @@ the worst is assumed: every token is revoked, and whatever was open may have hap
 """
 
 import contextlib
+import logging
 import shutil
 import tempfile
 import time
@@ -31,6 +32,12 @@ from cerco.gateway.maintenance.forget import forget_again
 from cerco.gateway.refusal import restored
 
 REPLACED = "replaced-"
+_WITHHELD = (
+    "Folders withheld, because their sessions were ended since the backup: %d. "
+    "Restoring into a new folder gives them back."
+)
+
+log = logging.getLogger(__name__)
 
 
 class Restored(NamedTuple):
@@ -63,15 +70,17 @@ def restore(file: Path, folder: Path) -> Restored:
             manifest = unpack(file, draft)
             if has_configuration and load_settings(folder).tenant != manifest.tenant:
                 raise StateError(f"this backup is of another tenant, {quoted(manifest.tenant)}.")
-            knew, tokens, approvals = _bring_up_to_date(draft, folder, manifest)
+            knew, tokens, approvals, withheld = _bring_up_to_date(draft, folder, manifest)
             if replaced := _swap(draft, folder, has_configuration):
                 clear_moved_sessions(folder, replaced)
         finally:
             remove_tree(str(draft))
+    if withheld:
+        log.warning(_WITHHELD, withheld)
     return Restored(manifest.time, has_configuration, replaced, knew, tokens, approvals)
 
 
-def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bool, int, int]:
+def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bool, int, int, int]:
     with contextlib.closing(Database(draft)) as database:
         if database.one("PRAGMA quick_check")[0] != "ok":
             raise StateError("the database in this backup is damaged. Nothing was changed.")
@@ -82,61 +91,70 @@ def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bo
         # This comes first, so that it spares what a person did after they were forgotten.
         forget_again(database, chain, manifest.time)
         knows = is_attached and present.continues(database, manifest)
+        database.run("PRAGMA foreign_keys = OFF")
         with database.transaction(synced=True):
-            if knows:
-                present.take_over(database, manifest)
-            elif is_attached:
-                present.salvage(database, manifest)
+            if is_attached:
+                present.merge(database, chain, manifest, knows)
             database.run("DELETE FROM main.logins")
             tokens = _revoke_tokens(database, knows)
-            approvals = 0 if knows else _assume_the_worst(database)
+            approvals = _assume_the_worst(database, knows)
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.time))
             note(chain, "restore", f"the backup of {when}")
-        _fit_session_files(database, draft, folder)
-    return knows, tokens, approvals
+        return knows, tokens, approvals, _fit_session_files(database, draft, folder)
 
 
-def _fit_session_files(database: Database, draft: Path, folder: Path) -> None:
-    """Only open sessions get their files back."""
+def _fit_session_files(database: Database, draft: Path, folder: Path) -> int:
+    """Only open sessions get their files back. Gives how many folders it withheld."""
     database.run(
         "DELETE FROM main.files"
         " WHERE session IN (SELECT id FROM main.sessions WHERE state != 'open')"
     )
     rows = database.all("SELECT id, agent FROM main.sessions WHERE state = 'open'")
     agents = {row["id"]: row["agent"] for row in rows}
-    for session in list((draft / "state" / "sessions").glob("*")):
+    sessions = list((draft / "state" / "sessions").glob("*"))
+    for session in sessions:
         link = session / FILES_LINK
         if session.name not in agents:
             remove_tree(str(session))
         elif link.is_symlink():  # the folder may have moved
             link.unlink()
             link.symlink_to(folder / "agents" / agents[session.name] / "files")
+    return sum(session.name not in agents for session in sessions)
+
+
+def _unvouched(table: str, knows: bool) -> str:
+    return f"id NOT IN (SELECT id FROM present.{table})" if knows else "1"
 
 
 def _revoke_tokens(database: Database, knows: bool) -> int:
     """Revokes the tokens that the present database does not vouch for, and gives how many."""
-    unvouched = "id NOT IN (SELECT id FROM present.tokens)" if knows else "1"
+    unvouched = _unvouched("tokens", knows)
     sql = f"UPDATE main.tokens SET revoked = ? WHERE revoked IS NULL AND {unvouched}"
     return database.run(sql, time.time()).rowcount
 
 
-def _assume_the_worst(database: Database) -> int:
-    """Closes whatever may have been acted on since the backup. Gives how many approvals."""
+def _assume_the_worst(database: Database, knows: bool) -> int:
+    """Closes what the present database does not vouch for. Gives how many approvals."""
     now, refusal = time.time(), restored()
-    database.run("UPDATE main.owner SET amnesia_until = ?", int(now))
-    # Any session may have been in use until now, so its expiry counts from the restore.
-    database.run("UPDATE main.sessions SET active = ? WHERE state = 'open'", now)
+    if not knows:
+        database.run("UPDATE main.owner SET amnesia_until = ?", int(now))
+        # Any session may have been in use until now, so its expiry counts from the restore.
+        database.run("UPDATE main.sessions SET active = ? WHERE state = 'open'", now)
     database.run(
         "UPDATE main.outbox SET state = 'unconfirmed', problem = 'it was in a restored backup'"
-        " WHERE state IN ('queued', 'held')"
+        f" WHERE state IN ('queued', 'held') AND {_unvouched('outbox', knows)}"
     )
-    database.run("UPDATE main.turns SET state = 'unconfirmed' WHERE state = 'answered'")
+    turns = _unvouched("turns", knows)
     database.run(
-        "UPDATE main.turns SET refusal = ? WHERE state = 'queued'",
+        f"UPDATE main.turns SET state = 'unconfirmed' WHERE state = 'answered' AND {turns}"
+    )
+    database.run(
+        f"UPDATE main.turns SET refusal = ? WHERE state = 'queued' AND {turns}",
         jsontext.canonical({**refusal.body(), "status": refusal.status}),
     )
     rows = database.all(
         "SELECT * FROM main.approvals WHERE state IN ('pending', 'approved') AND told != 'all'"
+        f" AND {_unvouched('approvals', knows)}"
     )
     for approval in (ApprovalRecord(*row) for row in rows):
         database.update(

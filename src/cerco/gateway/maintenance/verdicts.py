@@ -14,6 +14,7 @@ from cerco.gateway.database import Database
 from cerco.gateway.turns.inbox import Turn
 
 FORGOTTEN = "(forgotten)"
+_SHORTEST_SEARCHED = 20  # a shorter reason, such as "no" or "99", may occur in any text by chance
 
 
 def erase_verdicts(database: Database, chain: Chain, approver: str, channel: str | None) -> int:
@@ -42,9 +43,8 @@ def _erase_from_notices(database: Database, approval: ApprovalRecord, approver: 
     )
     for row in rows:
         post = jsontext.parse_own(row["post"])
-        before, name, after = post["text"].rpartition(approver)
-        text = before + FORGOTTEN + after if name else after
-        post["text"] = _without(approval.reason, text) if approval.reason else text
+        receipt, mark, rest = _without_last(approver, post["text"]).rpartition(f" ({approval.id}")
+        post["text"] = _without_last(approval.reason, receipt) + mark + rest
         database.update("outbox", row["id"], post=jsontext.canonical(post))
 
 
@@ -55,20 +55,24 @@ def _erase_reason(database: Database, chain: Chain, approval: ApprovalRecord, re
         *(approval.session, approval.decided, approval.id),
     )
     for turn in map(Turn.of, rows):
-        _erase_from_turn(database, turn, approval, reason)
-        _erase_from_reply(database, turn, approval.channel, reason)
+        receipt = _erase_from_turn(database, turn, approval, reason)
+        _erase_from_reply(database, turn, approval.channel, reason, receipt)
     database.run("DELETE FROM summaries WHERE session = ?", approval.session)
     sql = "SELECT * FROM audit WHERE session = ? AND time >= ? AND code = 'approval_rejected'"
     for entry in database.all(sql, approval.session, approval.decided):
         chain.amend(dict(entry), reason=_without(reason, entry["reason"]))
 
 
-def _erase_from_turn(database: Database, turn: Turn, approval: ApprovalRecord, reason: str) -> None:
+def _erase_from_turn(database: Database, turn: Turn, approval: ApprovalRecord, reason: str) -> str:
+    """Gives the receipt that ended with the reason, if the turn has one."""
+    receipt, lines = "", (turn.notice or "").split("\n")
     if turn.approval == approval.id:
         turn.text = turn.text.replace(f" Their reason: {reason}]", "]")
-    for action in turn.actions:
-        if action.get("reason") == reason:
-            action["reason"] = None
+        # A notice ends with one line for each action.
+        for line, action in enumerate(turn.actions, len(lines) - len(turn.actions)):
+            if action.get("reason") == reason:
+                action["reason"] = None
+                receipt = lines[line] if line >= 0 else ""
     for step in turn.steps:
         # This is the provider's own form of the step, with the model's reasoning about the words.
         step.pop("native", None)
@@ -79,28 +83,40 @@ def _erase_from_turn(database: Database, turn: Turn, approval: ApprovalRecord, r
         turn.id,
         text=turn.text,
         reply=turn.reply and _without(reason, turn.reply),
-        notice=turn.notice and _without(reason, turn.notice),
+        notice=turn.notice and _without(reason, turn.notice, receipt),
         actions=jsontext.canonical(turn.actions),
         steps=jsontext.canonical(turn.steps),
     )
+    return receipt
 
 
-def _erase_from_reply(database: Database, turn: Turn, channel: str, reason: str) -> None:
+def _erase_from_reply(
+    database: Database, turn: Turn, channel: str, reason: str, receipt: str
+) -> None:
     """A long reply is posted in pieces that may split the reason, so those that were sent go."""
     posts = "FROM outbox WHERE (session, turn) = (?, ?)"
     database.run(f"DELETE {posts} AND state = 'done'", turn.session, turn.id)
     for row in database.all(f"SELECT * {posts}", turn.session, turn.id):
         post = jsontext.parse_own(row["post"])
         if "text" in post:
-            post["text"] = _without(reason, post["text"])
+            post["text"] = _without(reason, post["text"], receipt)
             database.update("outbox", row["id"], post=jsontext.canonical(post))
     where, key = "WHERE (channel, id) = (?, ?)", (channel, f"reply {turn.id}")
     if line := database.one(f"SELECT text FROM thread_lines {where}", *key):
-        database.run(f"UPDATE thread_lines SET text = ? {where}", _without(reason, line[0]), *key)
+        text = _without(reason, line[0], receipt)
+        database.run(f"UPDATE thread_lines SET text = ? {where}", text, *key)
 
 
-def _without(words: str, text: str) -> str:
-    """A tool's result holds the words as JSON, and a reason of "no" must leave "not" alone."""
-    escaped = (jsontext.canonical(words)[1:-1], json.dumps(words)[1:-1])
-    spellings = "|".join(map(re.escape, (*escaped, words)))
-    return re.sub(rf"(?<![A-Za-z0-9])(?:{spellings})(?![A-Za-z0-9])", FORGOTTEN, text)
+def _without_last(words: str | None, text: str) -> str:
+    return FORGOTTEN.join(text.rsplit(words, 1)) if words else text
+
+
+def _without(reason: str, text: str, receipt: str = "") -> str:
+    """A short reason goes only from the gateway's own phrases. A tool's result holds it as JSON."""
+    text = text.replace(receipt, _without_last(reason, receipt))
+    escaped = (jsontext.canonical(reason)[1:-1], json.dumps(reason)[1:-1])
+    spellings = "|".join(map(re.escape, (*escaped, reason)))
+    if len(reason) >= _SHORTEST_SEARCHED:
+        return re.sub(spellings, FORGOTTEN, text)
+    quoted = rf'(rejected this call\. |Their reason: )(?:{spellings})(?=[\\"\]]|$)'
+    return re.sub(quoted, rf"\1{FORGOTTEN}", text)

@@ -60,6 +60,7 @@ class McpEndpoint:
             body = await self._checks.body(request)
             message = parse_body(body)
             if request.method == "DELETE" and conversation.startswith(f"{_UNNAMED}/"):
+                trail.action, trail.records_success = "end", True  # a restore looks for this
                 await pipeline.end(pipeline.open(trail, conversation))
                 await Response(None, 204)(scope, receive, send)
                 return
