@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -534,3 +535,22 @@ def test_only_records_count_toward_the_most_that_are_held(here, monkeypatch):
         changes.add(held)
         changes.note_as_read(held)
     assert sorted(held.path[-1] for held in changes.all()) == ["a", "b", "c"]
+
+
+def test_a_record_is_kept_while_another_process_drops_the_last_one(desk):
+    changes = HeldChanges(str(desk.state), str(desk.ws), finds_moves=False)
+    held = Held(f"{desk.ws}/.mcp.json", "startup", "why", str(desk.write("kept")), "mark", None)
+    dropping = f"""
+import time
+from cerco.core.held import HeldChanges
+changes = HeldChanges({str(desk.state)!r}, {str(desk.ws)!r})
+print(flush=True)
+while True:
+    changes.drop("/other")
+    time.sleep(0.002)
+"""
+    desk.start([sys.executable, "-c", dropping]).stdout.readline()
+    for _ in range(150):
+        changes.add(held)
+        assert changes.all() == [held]
+        changes.drop(held.path)

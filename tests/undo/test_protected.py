@@ -61,13 +61,14 @@ def test_apply_holds_back_a_protected_name_even_when_forced(own_site, script):
     assert not own_site.store.load(changes.run).is_waiting
 
 
-def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site):
-    changes = review(own_site, "mkdir objects; touch HEAD; " + HOOK.format("hooks"))
-    changes.apply("HEAD", "hooks")
+@pytest.mark.parametrize(("first", "last"), [("refs", "objects"), ("objects", "refs")])
+def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site, first, last):
+    changes = review(own_site, "mkdir objects refs; touch HEAD; " + HOOK.format("hooks"))
+    changes.apply("HEAD", "hooks", first)
     with pytest.raises(ChangesError, match="hooks/pre-commit"):
-        changes.apply("objects")
-    changes.apply("objects", conflicts="overwrite")
-    assert sorted(os.listdir(own_site.ws)) == ["HEAD", "hooks"]
+        changes.apply(last)
+    changes.apply(last, conflicts="overwrite")
+    assert set(os.listdir(own_site.ws)) == {"HEAD", "hooks", first}
 
 
 def test_a_refused_edit_does_not_hide_the_hook_that_stays(own_site):

@@ -31,10 +31,11 @@ from cerco.core.host.text import printable
 from cerco.core.judge.git_history import blob_names, note_version
 from cerco.core.judge.inputs import DiskTree
 from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, reason_against
-from cerco.errors import ChangesError
+from cerco.errors import CercoError, ChangesError
 
 RECORD_VERSION = 1
 _MOST_HELD = 1000
+_MOST_TRIES = 20
 # A marker is a file beside a record, with one of these endings. It holds a version's `mark`.
 _READ = ".read"  # the person has been shown that version
 _STAGED = ".staged"  # git has staged it, at the time of the marker
@@ -106,6 +107,14 @@ class HeldChanges:
         self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
     def add(self, held: Held) -> None:
+        # Another process may drop the last record meanwhile, and the empty folder goes with that.
+        for _ in range(_MOST_TRIES):
+            with contextlib.suppress(FileNotFoundError, CercoError):
+                self._write(held)
+                return
+        self._write(held)
+
+    def _write(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         name = digest(held.path)
         records = [each for each in fs.listdir(self.folder) if not each.endswith(_MARKERS)]

@@ -66,7 +66,9 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     if "HEAD" not in names:
         # The person's own git may yet give it a HEAD.
         return is_inner and ("config" in names or "hooks" in names)
-    return ("objects" in names and "refs" in names) or "commondir" in names or is_inner
+    # Among git's own files, the person's next fetch could add `refs` as the name of a branch.
+    may_have_refs = "refs" in names or ".git/" in folder or "/refs/" in folder
+    return ("objects" in names and may_have_refs) or "commondir" in names or is_inner
 
 
 def may_become_git_folder(folder: str, tree: Tree) -> bool:
