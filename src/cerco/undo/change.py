@@ -96,6 +96,7 @@ def describe_each(
 ) -> Iterator[Change]:
     next_edits = edits if run.kind == "review" else Edits.of(edits).backward()
     origin = EditOrigin(run.is_original, run.vouched, notes_judged=run.notes_judged)
+    origin = origin._replace(is_only_listed=run.kind != "review")
     protected = held_back(next_edits, boundary, objects, origin)
     del next_edits
     for edit in edits:

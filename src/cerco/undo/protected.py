@@ -57,6 +57,7 @@ class EditOrigin(NamedTuple):
     is_review: bool = False  # they are a review's, and are being applied
     named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
     notes_judged: bool = False  # as in the run's record
+    is_only_listed: bool = False  # they are in place already, and nothing is going to be written
 
 
 class RefusedEdit(NamedTuple):
@@ -186,8 +187,11 @@ class EditJudge:
     def _hold_what_would_run(self, held: HeldBack) -> None:
         """Leaving an edit out changes what the others mean, so this asks until nothing is added."""
         git_history.first_run(self._state, self._workspace)  # so that no edit can be older
+        sites = self._sites(self._in_order)
         # A repository that no edit touches may still run an edited file, by a link or a setting.
-        sites = sorted({*self._sites(self._in_order), *repositories_in(self._workspace)})
+        # Finding those takes a walk, which a mere list of a run's changes is not worth.
+        if not self._origin.is_only_listed:
+            sites = sorted({*sites, *repositories_in(self._workspace)})
         if self._origin.is_original:
             self._at_start = self._inventory(self.after_whole(), sites)
         else:
