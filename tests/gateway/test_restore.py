@@ -31,6 +31,13 @@ def pay(user):
     assert user.post(path, {"order": "7", "amount": 20}, headers=key).status_code == 200
 
 
+def expire(office):
+    office.stop()
+    office.sql("UPDATE sessions SET active = active - 200000")
+    office.start()
+    assert wait_until(lambda: not office.sql("SELECT 1 FROM sessions WHERE state != 'cleared'"))
+
+
 def lose_database(office):
     office.stop()
     for file in office.folder.glob("state/gateway.sqlite3*"):
@@ -193,10 +200,9 @@ def test_a_session_that_only_expired_gets_its_files_back(gateway, office, is_old
     if is_old_copy:
         shutil.rmtree(state)
         shutil.copytree(office.desk.root / "old", state)
-    office.sql("UPDATE sessions SET active = active - 200000")
-    office.start()
-    assert wait_until(lambda: office.sql("SELECT 1 FROM sessions WHERE state = 'cleared'"))
-    pay(user)
+    expire(office)
+    if is_old_copy:
+        pay(user)
     restore(gateway, office, file)
     user.token = office.start().token("billing-user")
     assert "kept" in user.post(f"{tools}/read_file", {"path": "work"}).text
@@ -243,3 +249,32 @@ def test_a_session_that_an_mcp_client_ended_stays_ended(gateway, office):
     assert user.request("DELETE", "/mcp", headers=headers).status_code == 204
     restore(gateway, office, file)
     assert not list(office.folder.glob("state/sessions/*/work"))
+
+
+def test_a_conversation_that_went_on_after_an_expiry_is_not_paid_twice(gateway, office):
+    office.connect_payments()
+    user = office.start().visitor("billing-user")
+    user.post("/v1/sessions", {"conversation": "order-7"})
+    first = back_up(gateway, office, "first")
+    expire(office)
+    pay(user)
+    second = back_up(gateway, office, "second")
+    for file in (first, second):
+        restore(gateway, office, file)
+        office.start()
+        pay(user)
+    assert len(office.received(REFUNDS)) == 1
+
+
+def test_a_backup_made_after_a_forget_takes_the_person_from_no_older_database(gateway, office):
+    add_model(office)
+    office.start().visitor("billing-user").say("my-illness")
+    office.stop()
+    first = back_up(gateway, office, "first")
+    assert gateway("forget", office.folder, "--sender", "billing-user")[0] == 0
+    second = back_up(gateway, office, "second")
+    lose_database(office)
+    restore(gateway, office, first)
+    assert "my-illness" in str(office.sql("SELECT * FROM turns"))
+    restore(gateway, office, second)
+    assert "my-illness" not in str(office.sql("SELECT * FROM turns"))

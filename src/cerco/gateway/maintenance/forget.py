@@ -136,7 +136,13 @@ def _may_have_spread(database: Database, session: SessionRecord, sender: str) ->
         " SELECT min(id) FROM turns WHERE session = ?1 AND (sender = ?2 OR received >= ?3))",
         *(session.id, sender, since),
     )
-    return any(
+    # A restore can leave a session with writes whose turns are lost, and which may be anybody's.
+    has_stray_writes = database.one(
+        "SELECT 1 FROM writes WHERE session = ?1"
+        " AND turn NOT IN (SELECT id FROM turns WHERE session = ?1)",
+        session.id,
+    )
+    return bool(has_stray_writes) or any(
         turn.state == "queued"
         or (turn.sender == sender and turn.attachments)
         or any("tool_calls" in step for step in turn.steps)

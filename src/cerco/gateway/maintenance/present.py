@@ -29,6 +29,11 @@ _ENDED = (
     "SELECT iif(session = '', target, session) FROM {}.audit"
     " WHERE action = 'end' AND outcome != 'refused'"
 )
+_SAME_CONVERSATION = (
+    "SELECT ours.id, theirs.id FROM main.sessions ours JOIN present.sessions theirs"
+    " USING (agent, account, channel, conversation, owner, state)"
+    " WHERE state = 'open' AND ours.id != theirs.id"
+)
 # Each finds something that the backup knows, and the present database does not.
 _GAPS = (
     "SELECT 1 FROM main.sessions ours LEFT JOIN present.sessions theirs USING (id)"
@@ -89,7 +94,11 @@ def continues(database: Database, manifest: Manifest) -> bool:
         "SELECT 1 FROM main.turns ours JOIN present.turns theirs USING (id)"
         " WHERE (ours.session, ours.received) != (theirs.session, theirs.received)"
     )
-    if is_diverged or not has_newest("tokens", "id, created", "created"):
+    # It may hold a person again whom the backup had forgotten.
+    has_revived = database.one(
+        "SELECT hash FROM main.forgotten EXCEPT SELECT hash FROM present.forgotten"
+    )
+    if is_diverged or has_revived or not has_newest("tokens", "id, created", "created"):
         return False
     if has_newest("audit", "id, time", "id"):
         return True
@@ -101,10 +110,10 @@ def continues(database: Database, manifest: Manifest) -> bool:
 def merge(database: Database, chain: Chain, manifest: Manifest, is_continued: bool) -> None:
     """Foreign keys must be off, or replacing a session would delete the backup's rows of it."""
     _keep_ended(database, chain)
-    _join_conversations(database, is_continued)
     if is_continued:
         _take_over(database, manifest)
     else:
+        _join_conversations(database)
         _salvage(database, manifest)
     _keep_numbers(database)
     for table, row, *_ in database.all("PRAGMA main.foreign_key_check"):
@@ -124,30 +133,27 @@ def _keep_ended(database: Database, chain: Chain) -> None:
         note(chain, "end", session)
 
 
-def _join_conversations(database: Database, is_continued: bool) -> None:
+def _join_conversations(database: Database) -> None:
     """Where both have a session for one conversation, the backup's stays and gets the records."""
-    if not is_continued:
-        database.run("UPDATE present.approvals SET turn = NULL")  # their turns are left behind
-    pairs = database.all(
-        "SELECT ours.id, theirs.id FROM main.sessions ours JOIN present.sessions theirs"
-        " USING (agent, account, channel, conversation, owner, state) WHERE state = 'open'"
-    )
-    for ours, theirs in pairs:
-        if ours != theirs:
-            database.run("UPDATE present.sessions SET state = 'ended' WHERE id = ?", theirs)
-            sql = "UPDATE present.approvals SET session = ? WHERE session = ? AND turn IS NULL"
-            database.run(sql, ours, theirs)
-            sql = "INSERT OR IGNORE INTO main.participants SELECT ?, sender, joined"
-            database.run(f"{sql} FROM present.participants WHERE session = ?", ours, theirs)
-            database.run(
-                "INSERT OR IGNORE INTO main.writes SELECT ?, key, turn, digest, state, result,"
-                " doubted, sent_key FROM present.writes WHERE session = ?",
-                *(ours, theirs),
-            )
+    database.run("UPDATE present.approvals SET turn = NULL")  # their turns are left behind
+    for ours, theirs in database.all(_SAME_CONVERSATION):
+        database.run("DELETE FROM present.sessions WHERE id = ?", theirs)
+        sql = "UPDATE present.approvals SET session = ? WHERE session = ?"
+        database.run(sql, ours, theirs)
+        sql = "INSERT OR IGNORE INTO main.participants SELECT ?, sender, joined"
+        database.run(f"{sql} FROM present.participants WHERE session = ?", ours, theirs)
+        database.run(
+            "INSERT OR IGNORE INTO main.writes SELECT ?, key, turn, digest, state, result,"
+            " doubted, sent_key FROM present.writes WHERE session = ?",
+            *(ours, theirs),
+        )
 
 
 def _take_over(database: Database, manifest: Manifest) -> None:
-    # The backup decides about a session that has merely expired or is missing since.
+    # A later session has what keeps its conversation's writes from being repeated, so it goes on.
+    for ours, _ in database.all(_SAME_CONVERSATION):
+        database.run("UPDATE main.sessions SET state = 'ended' WHERE id = ?", ours)
+    # The backup decides about any other session that has merely expired or is missing since.
     revived = "state = 'open' AND id NOT IN (SELECT id FROM present.sessions WHERE state = 'open')"
     database.run(f"UPDATE main.sessions SET active = ? WHERE {revived}", time.time())
     database.run(f"REPLACE INTO present.sessions SELECT * FROM main.sessions WHERE {revived}")
