@@ -42,16 +42,51 @@ def test_a_linked_folder_of_settings_does_not_bring_the_other_dotfiles(any_desk)
     assert d.sh(script, **entered(d, folder)).stdout == f"{d.canary}first\n"
 
 
-@pytest.mark.parametrize("name", [".bashrc", ".zshenv"])
-def test_a_shells_start_up_file_is_protected_where_it_really_lies(any_desk, name):
+@pytest.mark.parametrize(
+    ("name", "rc"),
+    [(".bashrc", "Shell/rc"), (".zshenv", "my shell/rc"), (".config/fish/conf.d/a.fish", "rc")],
+)
+def test_a_shells_start_up_file_is_protected_where_it_really_lies(any_desk, name, rc):
+    d, link = any_desk, any_desk.home / name
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(d.write(rc, "mine\n"))
+    script = f"echo more >> '{rc}'; echo edited > README"
+    assert rc in d.sh(script).stderr
+    assert (link.read_text(), (d.ws / "README").read_text()) == ("mine\n", "edited\n")
+    d.sh(script, "--write", rc)
+    assert link.read_text() == "mine\nmore\n"
+
+
+def test_a_shells_start_up_file_is_judged_like_any_other(any_desk):
+    d, link = any_desk, any_desk.home / ".bashrc"
+    d.make_repository()
+    for text in ("old\n", "new\n"):
+        d.write("bashrc", text)
+        d.git("add", "bashrc")
+        d.git("commit", "-qm", text)
+    link.symlink_to(d.ws / "bashrc")
+    result = d.sh("git checkout -q HEAD~ && echo private >> ~/.bashrc")
+    assert (result.returncode, link.read_text()) == (0, "old\n"), result.stderr
+    d.sh("echo agent > draft; mv draft bashrc")
+    assert link.read_text() == "old\n"
+    d.cerco("apply", "--held")
+    assert link.read_text() == "agent\n"
+
+
+def test_a_review_does_not_apply_a_shells_start_up_file(bubblewrap_desk):
+    d, link = bubblewrap_desk, bubblewrap_desk.home / ".bashrc"
+    link.symlink_to(d.write("shell/rc", "mine\n"))
+    d.sh("rm shell/rc; echo agent > shell/rc; echo edited > README", "--review")
+    d.cerco("apply")
+    assert (link.read_text(), (d.ws / "README").read_text()) == ("mine\n", "edited\n")
+
+
+def test_a_repository_keeps_its_git_when_entered_by_a_link_of_its_own(any_desk):
     d = any_desk
-    d.write("shell/rc", "mine\n")
-    (d.home / name).symlink_to(d.ws / "shell/rc")
-    script = "echo more >> shell/rc; echo edited > README"
-    assert "shell/rc" in d.sh(script).stderr
-    assert ((d.home / name).read_text(), (d.ws / "README").read_text()) == ("mine\n", "edited\n")
-    d.sh(script, "--write", "shell/rc")
-    assert (d.home / name).read_text() == "mine\nmore\n"
+    d.ws = d.ws.rename(d.home / ".work")
+    d.make_repository()
+    (d.ws / "current").symlink_to(d.write("packages/a/file").parent)
+    assert d.sh("git log --format=%s", **entered(d, d.ws / "current")).stdout == "first\n"
 
 
 def test_a_link_on_the_way_to_a_shells_start_up_file_is_protected_too(any_desk):

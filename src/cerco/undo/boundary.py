@@ -44,6 +44,7 @@ def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str,
         "levels": levels,
         "git_roots": [relative(each) for each in perimeter.git_roots if is_within(each, workspace)],
         "judged": [relative(each) for each in perimeter.judged if is_within(each, workspace)],
+        "shell_files": list(map(_portable, perimeter.shell_files)),
         "exclude": [list(parts) for pattern in exclude for parts in _parts(pattern, workspace)],
         "secret": [[glob.base, *glob.parts] for glob in perimeter.globs],
         "writable": [rule.path for rule in rules if rule.level == "write"],
@@ -90,6 +91,7 @@ class Boundary:
         vacant = (path for path, level in self.levels.items() if level == VACANT)
         in_git = (p for p in vacant if any(p.startswith(root + b"/") for root in self.git_roots))
         self.judged = set(map(_raw, data["judged"]) if "judged" in data else in_git)
+        self.shell_files = set(map(_raw, data.get("shell_files", ())))
         self.writable: list[str] = [workspace, *data["writable"]]
         self._secret = [Glob(base, tuple(parts), "", "") for base, *parts in data["secret"]]
         self._excluded = [Glob("/", tuple(parts), "", "") for parts in data["exclude"]]

@@ -132,8 +132,8 @@ class EditJudge:
         self.records = RecordedScope(self._state, self._is_writable, own)
         hidden = (path for path, level in boundary.levels.items() if level == HIDDEN)
         self.records.denied = list(map(self._absolute, hidden))
-        # The rules also name the files of the agents in the run's policy.
-        named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
+        # The rules also name the files of the agents in the run's policy, and of the shells.
+        named = map(os.fsdecode, boundary.judged & (_AGENTS_FOLDERS | boundary.shell_files))
         startup = " ".join([STARTUP_FILES, *named])
         person = read_user_settings(own_configs(host), host.folders.home, DiskTree(), startup)
         self.records.person = person._replace(places=SearchedFolders([self._workspace], own))

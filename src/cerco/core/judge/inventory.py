@@ -128,7 +128,7 @@ def names_of_interest(person: UserSettings) -> set[str]:
 
 @cache
 def _names_at_top(startup: str) -> frozenset[str]:
-    return _AT_TOP.union(name.partition("/")[0] for name in startup.split())
+    return _AT_TOP.union(name.partition("/")[0].lower() for name in startup.split())
 
 
 def inventory(
@@ -254,7 +254,7 @@ class _Search:
             self._add_git_folder(folder, folder)
         if is_opened or ".git" in names:
             for name in self._person.startup.split():
-                if name.partition("/")[0] in names:
+                if name.partition("/")[0].lower() in names:
                     self._add(f"{folder}/{name}", _Context("startup", folder, data))
         if is_opened and PROJECT_FILE in names:
             self._add(f"{folder}/{PROJECT_FILE}", _Context("policy", folder, data))

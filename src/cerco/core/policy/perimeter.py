@@ -72,6 +72,7 @@ class Perimeter(NamedTuple):
     set_variables: tuple[str, ...] = ()  # those of `env` that a policy gave their value
     # Of the protected paths and links, those that may change if the judge lets the content pass.
     judged: tuple[str, ...] = ()
+    shell_files: tuple[str, ...] = ()  # start-up files of the person's shells, from the workspace
     signs_commits: bool = False  # by git's settings
     registries: tuple[str, ...] = ()  # by name; their hosts are in `network`
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`

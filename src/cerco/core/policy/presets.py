@@ -55,8 +55,9 @@ USER_CREDENTIALS = """
 SHELL_FILES = """
     ~/.profile ~/.bash_profile ~/.bash_login ~/.bashrc ~/.bash_aliases ~/.bash_logout
     ~/.zshenv ~/.zprofile ~/.zshrc ~/.zlogin ~/.zlogout $ZDOTDIR/.zshenv $ZDOTDIR/.zprofile
-    $ZDOTDIR/.zshrc $ZDOTDIR/.zlogin $ZDOTDIR/.zlogout $config/fish/config.fish $config/fish/conf.d
-    $config/fish/functions
+    $ZDOTDIR/.zshrc $ZDOTDIR/.zlogin $ZDOTDIR/.zlogout $ZDOTDIR/.zshenv.zwc $ZDOTDIR/.zprofile.zwc
+    $ZDOTDIR/.zshrc.zwc $ZDOTDIR/.zlogin.zwc $ZDOTDIR/.zlogout.zwc $config/fish/config.fish
+    $config/fish/conf.d $config/fish/functions $config/fish/fish_variables
 """
 
 

@@ -71,7 +71,8 @@ def judged_scope_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> Ju
         return None
     above = [top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists][:1]
     agents_own = [name for each in perimeter.presets for name in PRESETS[each].protects.split()]
-    judged = [name for name in agents_own if f"{workspace}/{name}" in perimeter.judged]
+    names = (*agents_own, *perimeter.shell_files)
+    judged = [name for name in names if f"{workspace}/{name}" in perimeter.judged]
     return JudgedScope(
         workspace=workspace,
         roots=[workspace, *roots] if is_judged else roots,

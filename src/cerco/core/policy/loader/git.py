@@ -30,7 +30,6 @@ from cerco.core.judge.editors import HOOK_MANAGERS
 from cerco.core.judge.inputs import DiskTree, own_configs
 from cerco.core.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
 from cerco.core.judge.settings import scripts_named_by
-from cerco.core.policy.loader.view import shell_files_in
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import combined
@@ -160,10 +159,12 @@ def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[UsedPa
     ]
 
 
-def judged_in(perimeter: Perimeter, layout: GitLayout, host: Host, disk: Disk) -> tuple[str, ...]:
+def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str, ...]:
     """The protected paths and links whose changes go before the judge. The rest are fixed."""
     workspace = perimeter.workspace
-    fixed = [*layout.own_configs, *shell_files_in(workspace, host, disk)]
+    fixed = list(layout.own_configs)
+    # The judge's list of start-up files has spaces between the names.
+    fixed += [f"{workspace}/{name}" for name in perimeter.shell_files if name.split() != [name]]
     for name in combined(perimeter.presets, "protects").split():
         path = f"{workspace}/{name}"
         # An agent's folder changes with a checkout only if git tracks it.

@@ -20,7 +20,12 @@ from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, g
 from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
 from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
-from cerco.core.policy.loader.view import hidden_editables, links_to_workspace, refuse_stray_writes
+from cerco.core.policy.loader.view import (
+    hidden_editables,
+    links_to_workspace,
+    refuse_stray_writes,
+    shell_files_in,
+)
 from cerco.core.policy.loader.workspace import WayIn, way_in
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
@@ -112,7 +117,7 @@ class _Loader:
         self._way, self._top = way, self._git.top
         # Somebody whom a link such as ~/.config/nvim has led into a part of a repository may not
         # know of the rest. That holds their other dotfiles, with the secrets in those.
-        if self._top and any(each.startswith(f"{self._top}/") for each in way.settings):
+        if self._top and way.leads_to_settings_in(self._top):
             self._git = layout._replace(top=None, shared=None)
         self._written = [self._resolve(each) for each in sources]
         self._builder = self._builder_for(self._presets)
@@ -280,7 +285,10 @@ class _Loader:
 
     def with_git(self, perimeter: Perimeter) -> Perimeter:
         """What the judge decides depends on the final rules, so this follows the ceiling."""
-        judged = git.judged_in(perimeter, self._git, self._host, self._disk)
+        workspace, disk = self._workspace, self._disk
+        shells = shell_files_in(workspace, self._host, disk)
+        perimeter = perimeter._replace(shell_files=tuple(p[len(workspace) + 1 :] for p in shells))
+        judged = git.judged_in(perimeter, self._git, disk)
         perimeter = perimeter._replace(judged=judged, signs_commits=self._git.signs_commits)
         return perimeter.with_warnings(displaced_warnings(self._sources))
 

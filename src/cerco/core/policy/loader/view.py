@@ -52,13 +52,17 @@ def refuses_writes(rule: Rule, rules: RuleTable, disk: Disk) -> bool:
 
 
 def shell_files_in(workspace: str, host: Host, disk: Disk) -> list[str]:
-    """The start-up files of the person's shells that lead into the workspace, or through it."""
-    found = []
-    for path in expand_paths(SHELL_FILES, host.folders, host.environ):
-        real, links = disk.resolve(path)
-        if any(is_within(step, workspace) for step in (real, *links)):
-            found.append(path)
-    return found
+    """The paths in the workspace by which the person's shells reach their start-up files."""
+    paths = expand_paths(SHELL_FILES, host.folders, host.environ)
+    for folder in [disk.resolve(path).path for path in paths]:
+        if disk.entry(folder).kind == "folder" and not is_within(folder, workspace):
+            paths += [child_of(folder, name) for name in disk.names(folder)]
+    found: dict[str, None] = {}
+    for real, links in map(disk.resolve, paths):
+        # A link to a folder on the way would bring all that lies in the folder.
+        to_itself = [link for link in links if disk.resolve(link).path == real]
+        found |= {step: None for step in (real, *to_itself) if step.startswith(f"{workspace}/")}
+    return list(found)
 
 
 def links_to_workspace(way: WayIn, rules: RuleTable, host: Host, disk: Disk) -> list[str]:

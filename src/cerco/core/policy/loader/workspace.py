@@ -75,8 +75,13 @@ class WayIn(NamedTuple):
     """
 
     links: tuple[str, ...] = ()
-    # Where those of them lead that stand for a tool's settings, as ~/.config/nvim does.
-    settings: tuple[str, ...] = ()
+    # Those that stand for a tool's settings, as ~/.config/nvim does, each with where it leads.
+    settings: tuple[tuple[str, str], ...] = ()
+
+    def leads_to_settings_in(self, top: str) -> bool:
+        """Whether such a link has led from outside this work tree into a part of it."""
+        into = (link for link, target in self.settings if target.startswith(f"{top}/"))
+        return any(not is_within(link, top) for link in into)
 
 
 def way_in(workspace: str, host: Host, disk: Disk, named: str = "") -> WayIn:
@@ -86,11 +91,13 @@ def way_in(workspace: str, host: Host, disk: Disk, named: str = "") -> WayIn:
     shells = named_by(host.environ.get("PWD", ""))
     if named.startswith("~/"):
         named = host.folders.home + named[1:]
-    ways = [shells, named if named.startswith("/") else named and shells and f"{shells}/{named}"]
+    ways = [shells, named and absolute(named)]
+    if shells and named and not named.startswith("/"):
+        ways.append(f"{shells}/{named}")
     links: dict[str, None] = {}
     for folder, on_the_way in map(disk.resolve, filter(None, ways)):
         if is_within(folder, workspace) or is_within(workspace, folder):
             links |= dict.fromkeys(on_the_way)
     home = disk.resolve(host.folders.home).path
     of_tools = (link for link in links if link.startswith(f"{home}/.") or link == f"{home}/bin")
-    return WayIn(tuple(links), tuple(disk.resolve(link).path for link in of_tools))
+    return WayIn(tuple(links), tuple((link, disk.resolve(link).path) for link in of_tools))
