@@ -174,6 +174,8 @@ def test_jobs_run_only_on_their_tenants_nodes(desk):
 
 def test_job_reaches_neither_ray_nor_another_job(ray_desk):
     desk, token = ray_desk, give_token(ray_desk)
+    # The driver of a run that another test has killed may listen for ten seconds more.
+    assert wait_until(lambda: not clusters.listening(), SLOW_START)
     with Node(desk.account, token, workers=2) as node:
         desk.write("holder.jsonl", json.dumps({"id": 1, **held(desk)}))
         desk.start(desk.command("cluster", "run", "holder.jsonl", "--address", node.address))
