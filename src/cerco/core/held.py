@@ -107,17 +107,9 @@ class HeldChanges:
         self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
     def add(self, held: Held) -> None:
-        # Another process may drop the last record meanwhile, and the empty folder goes with that.
-        for _ in range(_MOST_TRIES):
-            with contextlib.suppress(FileNotFoundError, CercoError):
-                self._write(held)
-                return
-        self._write(held)
-
-    def _write(self, held: Held) -> None:
-        make_own_folder(self.folder, "XDG_STATE_HOME")
-        name = digest(held.path)
-        records = [each for each in fs.listdir(self.folder) if not each.endswith(_MARKERS)]
+        name, records = digest(held.path), []
+        with contextlib.suppress(FileNotFoundError):
+            records = [each for each in fs.listdir(self.folder) if not each.endswith(_MARKERS)]
         if len(records) >= _MOST_HELD and name not in records:
             return
         # Git removes a work tree's `.git` first, and the record must still go with the rest.
@@ -125,8 +117,18 @@ class HeldChanges:
         tree = self._work_tree_of(held.path) or earlier_tree
         record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
         self._history.note(name, self._snapshot(name))
-        replace_file(f"{real_path(self.folder)}/{name}", record.encode())
+        self._write(name, record.encode())
         _copy_if_conflict(held)
+
+    def _write(self, name: str, record: bytes, tries: int = _MOST_TRIES) -> None:
+        """Another process may drop the last record meanwhile, and the empty folder with it."""
+        try:
+            make_own_folder(self.folder, "XDG_STATE_HOME")
+            replace_file(f"{real_path(self.folder)}/{name}", record)
+        except (FileNotFoundError, CercoError):
+            if not tries:
+                raise
+            self._write(name, record, tries - 1)
 
     def _snapshot(self, name: str) -> bytes:
         """What the history keeps of a record: its fields, and whether its version is staged."""
