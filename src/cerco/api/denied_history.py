@@ -8,11 +8,10 @@ import contextlib
 import os
 from bisect import bisect_left
 
-from cerco.core.git.checkouts import data_of, git_folder_of
+from cerco.core.git.checkouts import data_of, git_folder_of, nearest_top
 from cerco.core.git.index import LARGEST_INDEX
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small, replace_file
-from cerco.core.host.paths import ancestors
 from cerco.core.host.text import printable, shell_word
 from cerco.core.policy.loader.git import denied_in_work_tree
 from cerco.core.policy.perimeter import Perimeter
@@ -24,9 +23,8 @@ _LARGEST_RECORD = 16 << 20
 
 def warn_once(perimeter: Perimeter) -> list[str]:
     """Returns a warning for the tracked, denied paths that no earlier run here has named."""
-    workspace, disk = perimeter.workspace, Disk()
-    tops = (top for top in (workspace, *ancestors(workspace)) if disk.entry(f"{top}/.git").exists)
-    top = next(tops, "")
+    disk = Disk()
+    top = nearest_top(perimeter.workspace, disk)
     if not top or not (git_folder := git_folder_of(top, disk)):
         return []
     data = disk.resolve(data_of(git_folder)).path

@@ -95,8 +95,12 @@ def describe_each(
     edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: RunRecord
 ) -> Iterator[Change]:
     next_edits = edits if run.kind == "review" else Edits.of(edits).backward()
-    origin = EditOrigin(run.is_original, run.vouched, notes_judged=run.notes_judged)
-    origin = origin._replace(is_only_listed=run.kind != "review")
+    origin = EditOrigin(
+        run.is_original,
+        run.vouched,
+        notes_judged=run.notes_judged,
+        is_only_listed=run.kind != "review",
+    )
     protected = held_back(next_edits, boundary, objects, origin)
     del next_edits
     for edit in edits:

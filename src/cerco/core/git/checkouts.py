@@ -33,6 +33,12 @@ def tops_above(workspace: str, host: Host, disk: Disk) -> list[str]:
     return found
 
 
+def nearest_top(folder: str, disk: Disk) -> str | None:
+    """The folder itself or the first above it that has a `.git`, whoever owns that."""
+    tops = (top for top in (folder, *ancestors(folder)) if disk.entry(f"{top}/.git").exists)
+    return next(tops, None)
+
+
 def _is_own(path: str) -> bool:
     try:
         return sys.platform == "win32" or fs.lstat(path).st_uid == fs.geteuid()

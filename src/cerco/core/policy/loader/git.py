@@ -13,6 +13,7 @@ from itertools import islice
 from cerco.core.git.checkouts import (
     git_folder_of,
     joined,
+    nearest_top,
     read_config,
     read_pointer,
     shared_data,
@@ -188,8 +189,7 @@ def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str,
 def denied_in_work_tree(perimeter: Perimeter, disk: Disk) -> list[str]:
     """The hidden paths in the workspace and the rest of its work tree, which git would miss."""
     rules, workspace = perimeter.rules, perimeter.workspace
-    tops = (top for top in (workspace, *ancestors(workspace)) if disk.entry(f"{top}/.git").exists)
-    inside = f"{next(tops, workspace)}/"
+    inside = f"{nearest_top(workspace, disk) or workspace}/"
     return [
         rule.path
         for rule in rules

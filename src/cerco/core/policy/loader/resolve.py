@@ -20,12 +20,7 @@ from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, g
 from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
 from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
-from cerco.core.policy.loader.view import (
-    hidden_editables,
-    links_to_workspace,
-    refuse_stray_writes,
-    shell_files_in,
-)
+from cerco.core.policy.loader.view import hidden_editables, links_to_workspace, refuse_stray_writes
 from cerco.core.policy.loader.workspace import WayIn, way_in
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
@@ -285,10 +280,9 @@ class _Loader:
 
     def with_git(self, perimeter: Perimeter) -> Perimeter:
         """What the judge decides depends on the final rules, so this follows the ceiling."""
-        workspace, disk = self._workspace, self._disk
-        shells = shell_files_in(workspace, self._host, disk)
-        perimeter = perimeter._replace(shell_files=tuple(p[len(workspace) + 1 :] for p in shells))
-        judged = git.judged_in(perimeter, self._git, disk)
+        shells = (path.removeprefix(f"{self._workspace}/") for path in self._builder.shell_files)
+        perimeter = perimeter._replace(shell_files=tuple(shells))
+        judged = git.judged_in(perimeter, self._git, self._disk)
         perimeter = perimeter._replace(judged=judged, signs_commits=self._git.signs_commits)
         return perimeter.with_warnings(displaced_warnings(self._sources))
 

@@ -74,6 +74,7 @@ class TableBuilder:
         self._home = disk.resolve(host.folders.home).path
         self._installations_links: tuple[str, ...] = ()
         rules = _BuiltInRules(workspace, presets, host, disk, by_variable=by_variable)
+        self.shell_files = rules.shell_files
         self._local_programs = rules.local_programs()
         self._environments = rules.toolchain_paths(combined(presets, "environments"))
         self._agent_programs = rules.resolved(combined(presets, "programs"))
@@ -341,6 +342,7 @@ class _BuiltInRules:
         self._workspace, self._presets, self._by_variable = workspace, presets, by_variable
         self._host, self._disk = host, disk
         self._home = disk.resolve(host.folders.home).path
+        self.shell_files = shell_files_in(workspace, host, disk)
         self._shown_paths = self.toolchain_paths(
             f"{BASE.shows} {combined(presets, 'shows')} {combined(presets, 'programs')}"
         )
@@ -408,8 +410,7 @@ class _BuiltInRules:
         # Under Linux git can write its config anyway, through the judge.
         is_open = "git-config" in self._presets and sys.platform != "linux"
         configs = () if is_open else git.configs
-        shells = shell_files_in(self._workspace, self._host, disk)
-        for path in (*startup, *shells, *configs, *git.executed):
+        for path in (*startup, *self.shell_files, *configs, *git.executed):
             yield _rule(path, "read", "protected", disk)
 
     def _user_credentials(self) -> Iterator[Rule]:
